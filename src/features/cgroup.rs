@@ -6,16 +6,17 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::{Feature, Hook, NEW_PREFIX, done};
+use super::{Feature, Hook, NEW_PREFIX, Surroundings, done};
 use crate::config::Cgroups;
 use crate::systemd::Manager;
 use crate::task::{ContainerRequest, ContainerSpec, Task, TaskSpec};
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write {}", path.display())]
-struct CgroupError {
-    path: PathBuf,
-    source: io::Error,
+pub enum CgroupError {
+    #[error("on cgroup v2, Docker must use the systemd cgroup driver")]
+    Driver,
+    #[error("cannot write {}", .0.display())]
+    Write(PathBuf, #[source] io::Error),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,22 +33,20 @@ pub struct TaskCgroups {
 }
 
 impl TaskCgroups {
-    pub fn detect(
-        config: &Cgroups,
-        docker_uses_systemd: bool,
-        systemd: &Manager,
-    ) -> Result<Self, String> {
-        let form = match (config.root.join("cgroup.controllers").exists(), docker_uses_systemd) {
-            (true, true) => spare_slices_at_shutdown().map(|()| Form::SliceV2),
-            (true, false) => {
-                Err("on cgroup v2, Docker must use the systemd cgroup driver".to_owned())
-            }
-            (false, true) => spare_slices_at_shutdown().map(|()| Form::SliceV1),
-            (false, false) => make_parents(&config.root)
-                .map(|()| Form::DirectoryV1)
-                .map_err(|error| crate::base::with_causes(&error)),
+    pub fn detect(host: &Surroundings, docker_uses_systemd: bool) -> Result<Self, CgroupError> {
+        let config = host.config.cgroups.clone();
+        let is_v2 = config.root.join("cgroup.controllers").exists();
+        let form = match (is_v2, docker_uses_systemd) {
+            (true, true) => Form::SliceV2,
+            (true, false) => return Err(CgroupError::Driver),
+            (false, true) => Form::SliceV1,
+            (false, false) => Form::DirectoryV1,
         };
-        Ok(Self { config: config.clone(), form: form?, systemd: systemd.clone() })
+        match form {
+            Form::DirectoryV1 => make_parents(&config.root)?,
+            Form::SliceV1 | Form::SliceV2 => spare_slices_at_shutdown()?,
+        }
+        Ok(Self { config, form, systemd: host.systemd.clone() })
     }
 
     fn name(&self, spec: &TaskSpec) -> String {
@@ -72,27 +71,18 @@ impl TaskCgroups {
             let path = directory.join(format!("{controller}.{file}"));
             let written =
                 fs::create_dir_all(directory).and_then(|()| fs::write(&path, value.to_string()));
-            written.map_err(|source| CgroupError { path, source })?;
+            written.map_err(|source| CgroupError::Write(path, source))?;
         }
         Ok(())
     }
 
     /// Docker makes the parent in every hierarchy, not only in those that have a limit.
     fn remove_directories(&self, group: &str) -> Result<(), CgroupError> {
-        for hierarchy in fs::read_dir(&self.config.root).into_iter().flatten().flatten() {
-            let path = hierarchy.path().join(group);
-            if path.is_dir() {
-                let children = fs::read_dir(&path)
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .map(|child| child.path())
-                    .filter(|child| child.is_dir());
-                children
-                    .chain([path.clone()])
-                    .try_for_each(remove_if_present)
-                    .map_err(|source| CgroupError { path, source })?;
-            }
+        let groups = subdirectories(&self.config.root).map(|hierarchy| hierarchy.join(group));
+        for group in groups.filter(|group| group.is_dir()) {
+            let removed =
+                subdirectories(&group).chain([group.clone()]).try_for_each(remove_if_present);
+            removed.map_err(|source| CgroupError::Write(group, source))?;
         }
         Ok(())
     }
@@ -119,6 +109,11 @@ impl TaskCgroups {
     }
 }
 
+fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|path| path.is_dir())
+}
+
 /// systemd may be removing the same directory.
 fn remove_if_present(directory: PathBuf) -> io::Result<()> {
     fs::remove_dir(directory)
@@ -134,11 +129,11 @@ fn implied_shares(spec: &TaskSpec) -> Option<u64> {
 
 /// systemd would stop each slice as shutdown begins, and its containers all at once. Only a drop-in
 /// prevents that: a slice has its default dependencies before any transient property is applied.
-fn spare_slices_at_shutdown() -> Result<(), String> {
+fn spare_slices_at_shutdown() -> Result<(), CgroupError> {
     let directory = Path::new("/run/systemd/system/ecstasks-.slice.d");
     let written = fs::create_dir_all(directory)
         .and_then(|()| fs::write(directory.join("ecsd.conf"), "[Unit]\nDefaultDependencies=no\n"));
-    written.map_err(|error| format!("cannot write to {}: {error}", directory.display()))
+    written.map_err(|source| CgroupError::Write(directory.into(), source))
 }
 
 fn make_parents(root: &Path) -> Result<(), CgroupError> {
@@ -147,7 +142,7 @@ fn make_parents(root: &Path) -> Result<(), CgroupError> {
         // Not `create_dir_all`: where the controller is not mounted, that would make a plain directory.
         match fs::create_dir(&path) {
             Err(source) if source.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(CgroupError { path, source });
+                return Err(CgroupError::Write(path, source));
             }
             _ => {}
         }
@@ -156,7 +151,7 @@ fn make_parents(root: &Path) -> Result<(), CgroupError> {
     let path = root.join("memory/ecs/memory.use_hierarchy");
     match fs::read_to_string(&path) {
         Ok(value) if value.trim() == "0" => {
-            fs::write(&path, "1").map_err(|source| CgroupError { path, source })
+            fs::write(&path, "1").map_err(|source| CgroupError::Write(path, source))
         }
         _ => Ok(()),
     }

@@ -1,23 +1,13 @@
-//! Finding out at start-up which features this host can offer.
+//! The list of features, and finding out at start-up which of them this host can offer.
 
+use std::error::Error;
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
-
-use super::accelerators::Accelerators;
-use super::awsvpc::Awsvpc;
-use super::calls::Calls;
-use super::cgroup::TaskCgroups;
 use super::pause::{Pause, PauseError};
-use super::service_connect::ServiceConnect;
-use super::{
-    Feature, Features, disk, ebs, efs, endpoints, environment_files, exec, firelens, logs,
-    metadata_file, region, registries, secrets, volumes,
-};
+use super::*;
 use crate::aws::{Aws, Ecs, Imds};
-use crate::base::with_causes;
 use crate::config::{Config, Wish};
-use crate::docker::{Docker, DockerError, Setup};
+use crate::docker::{Docker, DockerError};
 use crate::hub::Hub;
 use crate::identity::Placement;
 use crate::systemd::Manager;
@@ -44,96 +34,134 @@ pub struct Unavailable {
     cause: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum Obstacle {
+    #[error(transparent)]
+    DockerIsAway(#[from] DockerError),
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+}
+
 impl Features {
     /// The outer error passes with Docker's return. The inner one needs the operator.
     pub async fn detect(host: &Surroundings<'_>) -> Result<Result<Self, Unavailable>, DockerError> {
-        let Surroundings { config, docker, .. } = *host;
-        let awsvpc = async {
-            let is_wanted = config.awsvpc.wish != Wish::Off;
-            Ok(OptionFuture::from(is_wanted.then(|| Awsvpc::detect(host))).await)
-        };
-        let (setup, pause, awsvpc) = tokio::try_join!(docker.setup(), detect_pause(host), awsvpc)?;
-        let uses_systemd_cgroups = setup.uses_systemd_cgroups;
-        let mut features = Self::for_any_host(host, setup).await;
-
-        let wish = config.cgroups.task_limits;
-        let cgroups = (wish != Wish::Off)
-            .then(|| TaskCgroups::detect(&config.cgroups, uses_systemd_cgroups, host.systemd));
-        let cgroups = features.add(
-            wish,
-            "ECS_ENABLE_TASK_CPU_MEM_LIMIT",
-            "task CPU and memory limits",
-            cgroups,
-        );
-
-        let pause = pause.map(|pause| features.0.push(Box::new(pause)));
-        let awsvpc =
-            awsvpc.map(|found| pause.clone().and(found.map_err(|lack| with_causes(&lack))));
-        let awsvpc =
-            features.add(config.awsvpc.wish, "ECS_ENABLE_TASK_ENI", "awsvpc networking", awsvpc);
-
-        match pause {
-            Ok(()) if config.instance.is_external => {}
-            Ok(()) => features.0.push(Box::new(ServiceConnect::detect(host).await?)),
-            Err(cause) => {
-                tracing::warn!("Going on without shared namespaces and Service Connect: {cause}")
-            }
+        match Self::list(host).await {
+            Ok(features) => Ok(Ok(features)),
+            Err(Obstacle::Unavailable(lack)) => Ok(Err(lack)),
+            Err(Obstacle::DockerIsAway(error)) => Err(error),
         }
-        Ok(cgroups.and(awsvpc).map(|()| features))
     }
 
     /// The order decides who has the last word on a variable or a log option.
-    async fn for_any_host(host: &Surroundings<'_>, setup: Setup) -> Self {
-        let Surroundings { config, docker, placement, .. } = *host;
-        let calls = Calls { aws: host.aws.clone(), vault: host.vault.clone() };
-        let mut features: Vec<Box<dyn Feature>> = vec![
-            Box::new(disk::Disk::new(host, setup.root)),
-            Box::new(registries::Registries::new(&calls, &config.features.logins)),
-            Box::new(environment_files::EnvironmentFiles::new(&calls)),
-            Box::new(endpoints::Endpoints::new(config)),
-            Box::new(firelens::Firelens::new(host, &calls)),
-            Box::new(secrets::Secrets::new(&calls)),
-            Box::new(logs::Logs::new(config, &placement.region)),
-            Box::new(region::Region::new(&placement.region, docker)),
-            Box::new(Accelerators::detect(host).await),
-            Box::new(volumes::Volumes::new(config, docker, setup.volume_drivers)),
-            Box::new(efs::Efs::new(host)),
-            Box::new(exec::Exec::new(host)),
-        ];
+    async fn list(host: &Surroundings<'_>) -> Result<Self, Obstacle> {
+        let Surroundings { config, docker, placement, systemd, .. } = *host;
+        let calls = calls::Calls { aws: host.aws.clone(), vault: host.vault.clone() };
+        let (limits, eni) = (Switch::task_limits(config), Switch::awsvpc(config));
+        // These take long enough to be worth asking side by side.
+        let (setup, pause, awsvpc) = tokio::join!(
+            docker.setup(),
+            detect_pause(host),
+            eni.try_for(awsvpc::Awsvpc::detect(host))
+        );
+        let (setup, pause) = (setup?, pause?);
+
+        let mut list = Self(Vec::new());
+        list.add(disk::Disk::new(host, setup.root));
+        list.add(registries::Registries::new(&calls, &config.features.logins));
+        list.add(environment_files::EnvironmentFiles::new(&calls));
+        list.add(endpoints::Endpoints::new(config));
+        list.add(firelens::Firelens::new(host, &calls));
+        list.add(secrets::Secrets::new(&calls));
+        list.add(logs::Logs::new(config, &placement.region));
+        list.add(region::Region::new(&placement.region, docker));
+        list.add(accelerators::Accelerators::detect(host).await);
+        list.add(volumes::Volumes::new(config, docker, setup.volume_drivers));
+        list.add(efs::Efs::new(host));
+        list.add(exec::Exec::new(host));
         if config.features.ebs {
-            features.push(Box::new(ebs::Ebs::new(host.systemd)));
+            list.add(ebs::Ebs::new(systemd));
         }
         if config.features.metadata_file {
-            features.push(Box::new(metadata_file::MetadataFile::new(host, setup.has_selinux)));
+            list.add(metadata_file::MetadataFile::new(host, setup.has_selinux));
         }
-        Self(features)
+        let cgroups = async { cgroup::TaskCgroups::detect(host, setup.uses_systemd_cgroups) };
+        if let Some(cgroups) = limits.try_for(cgroups).await? {
+            list.add(cgroups);
+        }
+
+        // The rest need pause containers.
+        match pause {
+            Ok(pause) => list.add(pause),
+            Err(lack) => {
+                if awsvpc?.is_some() {
+                    eni.go_without(&lack)?;
+                }
+                let cause = with_causes(&lack);
+                tracing::warn!("Going on without shared namespaces and Service Connect: {cause}");
+                return Ok(list);
+            }
+        }
+        if let Some(awsvpc) = awsvpc? {
+            list.add(awsvpc);
+        }
+        if !config.instance.is_external {
+            list.add(service_connect::ServiceConnect::detect(host).await?);
+        }
+        Ok(list)
     }
 
-    /// The lack of a feature is fatal only if the operator has asked for it by name.
-    fn add(
-        &mut self,
-        wish: Wish,
-        setting: &'static str,
-        what: &'static str,
-        found: Option<Result<impl Feature + 'static, String>>,
-    ) -> Result<(), Unavailable> {
-        match found {
-            None => {}
-            Some(Ok(feature)) => self.0.push(Box::new(feature)),
-            Some(Err(cause)) if wish == Wish::Required => {
-                return Err(Unavailable { setting, what, cause });
-            }
-            Some(Err(cause)) => tracing::warn!("Going on without {what}: {cause}"),
+    fn add(&mut self, feature: impl Feature + 'static) {
+        self.0.push(Box::new(feature));
+    }
+}
+
+/// The setting of a feature that some hosts cannot have.
+struct Switch {
+    wish: Wish,
+    setting: &'static str,
+    what: &'static str,
+}
+
+impl Switch {
+    fn task_limits(config: &Config) -> Self {
+        let wish = config.cgroups.task_limits;
+        Self { wish, setting: "ECS_ENABLE_TASK_CPU_MEM_LIMIT", what: "task CPU and memory limits" }
+    }
+
+    fn awsvpc(config: &Config) -> Self {
+        Self { wish: config.awsvpc.wish, setting: "ECS_ENABLE_TASK_ENI", what: "awsvpc networking" }
+    }
+
+    /// `None` if it is off, or the host has to do without it.
+    async fn try_for<F>(
+        &self,
+        detect: impl Future<Output = Result<F, impl Error>>,
+    ) -> Result<Option<F>, Unavailable> {
+        if self.wish == Wish::Off {
+            return Ok(None);
         }
+        match detect.await {
+            Ok(feature) => Ok(Some(feature)),
+            Err(lack) => self.go_without(&lack).map(|()| None),
+        }
+    }
+
+    /// A lack is fatal only if the operator has asked for the feature by name.
+    fn go_without(&self, lack: &dyn Error) -> Result<(), Unavailable> {
+        let (&Self { wish, setting, what }, cause) = (self, with_causes(lack));
+        if wish == Wish::Required {
+            return Err(Unavailable { setting, what, cause });
+        }
+        tracing::warn!("Going on without {what}: {cause}");
         Ok(())
     }
 }
 
-async fn detect_pause(host: &Surroundings<'_>) -> Result<Result<Pause, String>, DockerError> {
+async fn detect_pause(host: &Surroundings<'_>) -> Result<Result<Pause, PauseError>, DockerError> {
     match Pause::detect(host.config, host.docker).await {
         Ok(pause) => Ok(Ok(pause)),
         Err(PauseError::Image(error @ DockerError::Timeout(_))) => Err(error),
         // Only a Docker that still answers has really refused.
-        Err(error) => host.docker.ping().await.map(|()| Err(with_causes(&error))),
+        Err(lack) => host.docker.ping().await.map(|()| Err(lack)),
     }
 }
