@@ -133,30 +133,20 @@ impl Efs {
             ));
         }
         let root = volume.root.as_ref().map(|root| format!(":{root}")).unwrap_or_default();
-        let mount = Tool::held("mount")
-            .args(["-t", "efs"])
-            .args(
-                (!options.is_empty())
-                    .then(|| ["-o".to_owned(), options.join(",")])
-                    .into_iter()
-                    .flatten(),
-            )
-            .arg(format!("{}{root}", volume.file_system))
-            .arg(&target)
-            .deadline(MOUNT_DEADLINE);
+        let mut mount = Tool::held("mount").args(["-t", "efs"]).deadline(MOUNT_DEADLINE);
+        if !options.is_empty() {
+            mount = mount.arg("-o").arg(options.join(","));
+        }
+        let mount = mount.arg(format!("{}{root}", volume.file_system)).arg(&target);
         files::make_directory(&target)?;
         // For TLS the helper leaves a tunnel running, which must outlive this run of the agent.
         let about =
             format!("Amazon ECS mount of {} for task {}", volume.file_system, task.spec.arn.id());
-        let result = tokio::select! {
-            result = scope.run(mount, &about) => result.map_err(Into::into),
-            () = self.board.until_stopping(&task.spec.arn) => Err("the task is stopping".into()),
+        tokio::select! {
+            result = scope.run(mount, &about) => result?,
+            () = self.board.until_stopping(&task.spec.arn) => return Err("the task is stopping".into()),
         };
-        if result.is_ok() && is_mounted() {
-            Ok(())
-        } else {
-            result.and(Err("the helper mounted nothing".into()))
-        }
+        if is_mounted() { Ok(()) } else { Err("the helper mounted nothing".into()) }
     }
 
     async fn unmount(&self, target: PathBuf) -> Result<(), FeatureError> {

@@ -36,20 +36,24 @@ pub fn make_directory(path: &Path) -> Result<(), FileError> {
 pub async fn write(path: &Path, content: impl Into<Vec<u8>>) -> Result<(), FileError> {
     path.parent().map_or(Ok(()), make_directory)?;
     let content = content.into();
-    off_thread(path, move |path| replace_file(path, &content, 0o644)).await
+    off_thread(path, move |path| replace_file(path, &content, 0o644))
+        .await
+        .map_err(FileError::at(path))
 }
 
 /// A container may have put any number of files there.
 pub async fn remove_directory(path: &Path) -> Result<(), FileError> {
-    if path.exists() { off_thread(path, |path| fs::remove_dir_all(path)).await } else { Ok(()) }
+    if !path.exists() {
+        return Ok(());
+    }
+    off_thread(path, |path| fs::remove_dir_all(path)).await.map_err(FileError::at(path))
 }
 
-/// On a disk that pulls keep busy this can take seconds, in which no credentials would be served.
-async fn off_thread(
+/// On a disk that pulls keep busy, a call can take seconds in which no credentials would be served.
+pub async fn off_thread<T: Send + 'static>(
     path: &Path,
-    work: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
-) -> Result<(), FileError> {
-    let owned = path.to_owned();
-    let done = async { tokio::task::spawn_blocking(move || work(&owned)).await? };
-    done.await.map_err(FileError::at(path))
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let path = path.to_owned();
+    tokio::task::spawn_blocking(move || work(&path)).await?
 }

@@ -34,7 +34,9 @@ impl Logs {
         }
         let region = request.log_option("awslogs-region").unwrap_or_else(|| self.region.clone());
         let is_needed = self.is_ipv6_only || ISOLATED.iter().any(|start| region.starts_with(start));
-        is_needed.then_some(())?;
+        if !is_needed {
+            return None;
+        }
         Some(format!("https://logs.{}", aws::domain_of(&region, self.is_ipv6_only).await.ok()?))
     }
 }

@@ -10,6 +10,7 @@ use procfs::process::MountInfo;
 use rustix::mount::UnmountFlags;
 use tokio::time::timeout;
 
+use super::files::off_thread;
 use crate::base::with_causes;
 use crate::tool::Tool;
 
@@ -48,15 +49,16 @@ pub async fn unmount(path: &Path) -> Result<(), MountError> {
     }
     // The kernel finishes this by itself, if the server ever answers or the last user goes.
     while is_mounted(path)? {
-        let target = path.to_owned();
-        let detach =
-            move || rustix::mount::unmount(&target, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-        let detach =
-            async { Ok(timeout(DETACH_DEADLINE, tokio::task::spawn_blocking(detach)).await???) };
-        detach.await.map_err(|error| MountError::Stuck(path.to_owned(), error))?;
+        detach(path).await.map_err(|error| MountError::Stuck(path.to_owned(), error))?;
     }
     fs::remove_dir(path).unwrap_or_default();
     Ok(())
+}
+
+async fn detach(path: &Path) -> io::Result<()> {
+    let flags = UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
+    let detach = off_thread(path, move |path| Ok(rustix::mount::unmount(path, flags)?));
+    timeout(DETACH_DEADLINE, detach).await?
 }
 
 /// One lock for each mount point, so that a slow one holds up no other.

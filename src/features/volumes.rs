@@ -33,33 +33,33 @@ impl Volumes {
     }
 
     async fn provide(&self, source: &VolumeSource) -> Result<(), VolumeError> {
-        let failed = |volume: &DockerVolume, error| VolumeError::Docker(volume.name.clone(), error);
-        let wanted = match source {
-            VolumeSource::Scoped(volume) => volume,
+        match source {
+            VolumeSource::Scoped(volume) => self.create(volume).await,
             VolumeSource::Shared { volume, autoprovision } => {
-                match self
-                    .docker
-                    .volume(&volume.name)
-                    .await
-                    .map_err(|error| failed(volume, error))?
-                {
-                    None if *autoprovision => volume,
-                    None => return Err(VolumeError::Absent(volume.name.clone())),
-                    Some(found) => {
-                        let differs =
-                            (&found.labels, &found.options) != (&volume.labels, &volume.options);
-                        let refuse = differs && *autoprovision && self.shared_must_match;
-                        return if refuse {
-                            Err(VolumeError::Different(found.name))
-                        } else {
-                            Ok(())
-                        };
-                    }
-                }
+                self.share(volume, *autoprovision).await
             }
-            _ => return Ok(()),
-        };
-        self.docker.create_volume(wanted).await.map_err(|error| failed(wanted, error))
+            _ => Ok(()),
+        }
+    }
+
+    async fn share(&self, volume: &DockerVolume, autoprovision: bool) -> Result<(), VolumeError> {
+        let found = self.docker.volume(&volume.name).await;
+        match found.map_err(|error| VolumeError::Docker(volume.name.clone(), error))? {
+            None if autoprovision => self.create(volume).await,
+            None => Err(VolumeError::Absent(volume.name.clone())),
+            Some(found) => {
+                let differs = (&found.labels, &found.options) != (&volume.labels, &volume.options);
+                if differs && autoprovision && self.shared_must_match {
+                    return Err(VolumeError::Different(found.name));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    async fn create(&self, volume: &DockerVolume) -> Result<(), VolumeError> {
+        let created = self.docker.create_volume(volume).await;
+        created.map_err(|error| VolumeError::Docker(volume.name.clone(), error))
     }
 }
 

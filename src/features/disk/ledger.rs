@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{ROOT_ONLY, replace_file};
+use crate::features::files::off_thread;
 
 /// As it is stored. A field is never renamed or removed, and a new one needs a default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,15 +42,11 @@ impl Ledger {
     }
 
     /// On a full disk this fails, and the next save makes up for it.
-    pub fn save(&self) -> impl Future<Output = ()> + use<> {
-        let (path, json) = (self.path.clone(), serde_json::to_vec(&self.uses).unwrap_or_default());
-        async move {
-            let write = move || {
-                if let Err(error) = replace_file(&path, &json, ROOT_ONLY) {
-                    tracing::warn!("Cannot write {}: {error}", path.display());
-                }
-            };
-            tokio::task::spawn_blocking(write).await.unwrap_or_default();
+    pub async fn save(&self) {
+        let json = serde_json::to_vec(&self.uses).unwrap_or_default();
+        let write = off_thread(&self.path, move |path| replace_file(path, &json, ROOT_ONLY));
+        if let Err(error) = write.await {
+            tracing::warn!("Cannot write {}: {error}", self.path.display());
         }
     }
 }

@@ -152,14 +152,11 @@ impl Sweeper {
         if self.board.tasks().iter().any(|task| needs(task, &image)) {
             return Ok(false);
         }
-        let is_ours =
-            |tag: &&String| match survey.uses.get(id).filter(|_| self.config.untracked.is_none()) {
-                Some(used) => used
-                    .names
-                    .iter()
-                    .any(|name| ImageRef::parse(name).is_same_as(ImageRef::parse(tag))),
-                None => true,
-            };
+        let is_ours = |tag: &&String| {
+            let is_it = |name: &String| ImageRef::parse(name).is_same_as(ImageRef::parse(tag));
+            self.config.untracked.is_some()
+                || survey.uses.get(id).is_none_or(|used| used.names.iter().any(is_it))
+        };
         let (ours, others): (Vec<_>, Vec<_>) = image.tags.iter().partition(is_ours);
         let rest = image.repo_digests.iter().chain([&image.id]).filter(|_| others.is_empty());
         let names: Vec<_> = ours.into_iter().chain(rest).collect();

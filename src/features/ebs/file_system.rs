@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::device::Device;
 use crate::base::with_causes;
+use crate::features::files::off_thread;
 use crate::features::mounts::{self, MountError};
 use crate::systemd::{Manager, ScopeError};
 use crate::task::EbsVolume;
@@ -86,10 +87,8 @@ pub async fn mount(
 /// An unmount takes the file system out of sight first and writes it back afterwards, so its
 /// end, or its deadline, does not mean that ECS may detach the volume.
 pub async fn flush(root: &Path) -> Result<(), FileSystemError> {
-    let directory = root.to_owned();
-    let flush =
-        tokio::task::spawn_blocking(move || Ok(rustix::fs::syncfs(File::open(directory)?)?));
-    let flushed = async { tokio::time::timeout(DEADLINE, flush).await?? };
+    let flush = off_thread(root, |root| Ok(rustix::fs::syncfs(File::open(root)?)?));
+    let flushed = async { tokio::time::timeout(DEADLINE, flush).await? };
     flushed.await.map_err(|error| FileSystemError::Unflushed(root.to_owned(), error))
 }
 
@@ -98,12 +97,10 @@ async fn probe(path: &Path) -> Result<Option<String>, FileSystemError> {
     let blkid = Tool::new("blkid").args(["-p", "-o", "export"]).arg(path).deadline(DEADLINE);
     match blkid.run().await {
         Err(ToolError::Failed { code: Some(NOTHING_FOUND), .. }) => {
-            let device = path.to_owned();
-            let read = move || File::open(device)?.read_exact(&mut vec![0; 128 << 10]);
-            let read = async { tokio::task::spawn_blocking(read).await? };
-            read.await
-                .map(|()| None)
-                .map_err(|error| FileSystemError::Unreadable(path.to_owned(), error))
+            let read =
+                off_thread(path, |path| File::open(path)?.read_exact(&mut vec![0; 128 << 10]));
+            read.await.map_err(|error| FileSystemError::Unreadable(path.to_owned(), error))?;
+            Ok(None)
         }
         listing => file_system_in(&listing?)
             .map(Some)

@@ -13,7 +13,7 @@ use self::process::Process;
 use super::{Feature, FeatureError, Hook, NEW_PREFIX, Surroundings, Tell, done, files, warn};
 use crate::base::{Backoff, with_causes};
 use crate::docker::Docker;
-use crate::task::{AgentStatus, ContainerRequest, ExecAgent, Task};
+use crate::task::{AgentStatus, Container, ContainerRequest, ExecAgent, Task};
 
 const LOGS: &str = "/var/log/ecs/exec";
 const MOUNT_PREFIX: &str = "/ecs-execute-command-";
@@ -61,50 +61,30 @@ impl Exec {
         Ok(())
     }
 
-    async fn keep_running(&self, task: &Task, index: usize, tell: &Tell) {
-        let container = &task.containers[index];
-        let mut last = container.agent.clone();
-        let mut say = |is_running, reason: String, is_news: bool| {
-            let status = AgentStatus { is_running, reason };
-            if last
-                .replace(status.clone())
-                .is_none_or(|last| is_news || last.is_running != is_running)
-            {
-                tell(status);
-            }
-        };
-        let mut mounts =
-            container.observed.iter().flat_map(|seen| &seen.mounts).map(|mount| &mount.destination);
-        let Some(program) =
-            mounts.find(|path| path.starts_with(MOUNT_PREFIX) && path.ends_with(kit::AGENT))
-        else {
+    async fn keep_running(&self, container: &Container, tell: &Tell) {
+        let mut news = News { last: container.agent.clone(), tell };
+        let Some(program) = program_in(container) else {
             let cause = kit::newest()
                 .map_or_else(|lack| lack.to_string(), |_| "its files could not be mounted".into());
-            return say(false, format!("ExecuteCommandAgent cannot start: {cause}"), false);
+            return news.if_changed(false, format!("cannot start: {cause}"));
         };
+        let mut verb = "started";
         // An earlier run of this agent may have started it.
-        let mut may_be_running = container.running_since() < Some(self.born);
-        let (mut backoff, mut verb) = (AFTER_FAILURE, "started");
+        if container.running_since() < Some(self.born)
+            && let Some(process) = Process::running(program).await
+        {
+            news.if_changed(true, verb.into());
+            process.until_gone(LOOK_EVERY).await;
+            verb = "restarted";
+        }
+        let mut backoff = AFTER_FAILURE;
         loop {
-            let found = match std::mem::take(&mut may_be_running) {
-                true => Process::running(program).await,
-                false => None,
-            };
-            let is_new = found.is_none();
-            let process = match found {
-                Some(process) => Ok(process),
-                None => self.start(&container.docker_name, program).await,
-            };
-            let fault = match process {
+            let fault = match self.start(&container.docker_name, program).await {
                 Ok(process) => {
-                    say(true, format!("ExecuteCommandAgent {verb}"), is_new);
+                    news.always(true, std::mem::replace(&mut verb, "restarted").into());
                     sleep(LOOK_EVERY).await;
-                    let has_settled = !is_new || process.is_alive();
-                    while process.is_alive() {
-                        sleep(LOOK_EVERY).await;
-                    }
-                    verb = "restarted";
-                    if has_settled {
+                    if process.is_alive() {
+                        process.until_gone(LOOK_EVERY).await;
                         backoff.reset();
                         continue;
                     }
@@ -112,7 +92,7 @@ impl Exec {
                 }
                 Err(error) => with_causes(&*error),
             };
-            say(false, format!("ExecuteCommandAgent cannot run: {fault}"), false);
+            news.if_changed(false, format!("cannot run: {fault}"));
             sleep(backoff.next_pause()).await;
         }
     }
@@ -125,6 +105,32 @@ impl Exec {
             }
         }
         Ok(Process::of(self.docker.exec_as_root(container, program).await?)?)
+    }
+}
+
+/// Where the container has the SSM agent, if that could be mounted.
+fn program_in(container: &Container) -> Option<&str> {
+    let mounts = container.observed.iter().flat_map(|seen| &seen.mounts);
+    let mut paths = mounts.map(|mount| mount.destination.as_str());
+    paths.find(|path| path.starts_with(MOUNT_PREFIX) && path.ends_with(kit::AGENT))
+}
+
+/// What ECS is told of one container's SSM agent.
+struct News<'a> {
+    last: Option<AgentStatus>,
+    tell: &'a Tell,
+}
+
+impl News<'_> {
+    fn always(&mut self, is_running: bool, event: String) {
+        let status = AgentStatus { is_running, reason: format!("ExecuteCommandAgent {event}") };
+        (self.tell)(self.last.insert(status).clone());
+    }
+
+    fn if_changed(&mut self, is_running: bool, event: String) {
+        if self.last.as_ref().is_none_or(|last| last.is_running != is_running) {
+            self.always(is_running, event);
+        }
     }
 }
 
@@ -153,7 +159,7 @@ impl Feature for Exec {
             return done();
         }
         Box::pin(async move {
-            self.keep_running(task, index, tell).await;
+            self.keep_running(&task.containers[index], tell).await;
             Ok(())
         })
     }

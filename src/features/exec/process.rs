@@ -1,5 +1,7 @@
 //! The SSM agent's process, watched from the host. Docker forgets its execs when it restarts.
 
+use std::time::Duration;
+
 use procfs::ProcResult;
 
 /// It holds `/proc/PID` open, so unlike the number it can never come to mean another.
@@ -22,5 +24,11 @@ impl Process {
 
     pub fn is_alive(&self) -> bool {
         self.0.is_alive()
+    }
+
+    pub async fn until_gone(&self, look_every: Duration) {
+        while self.is_alive() {
+            tokio::time::sleep(look_every).await;
+        }
     }
 }

@@ -119,6 +119,7 @@ impl Plan {
             .is_none_or(|on| matches!(on, "true" | "True" | "TRUE" | "t" | "T" | "1"));
         let clients =
             spec.containers.iter().enumerate().filter(|(_, client)| client.logs_to_router());
+        let half_its_memory = container.reserved_memory_mib().map(|mib| mib / 2);
         Ok(Self {
             index,
             router,
@@ -127,11 +128,7 @@ impl Plan {
                 (None, None | Some("bridge" | "default")) => Some("0.0.0.0"),
                 (None, Some(_)) => None,
             },
-            buffer_mb: (container
-                .reserved_memory_mib()
-                .map(|mib| mib / 2)
-                .filter(|&half| half > 0))
-            .unwrap_or(DEFAULT_BUFFER_MB),
+            buffer_mb: half_its_memory.filter(|&mib| mib > 0).unwrap_or(DEFAULT_BUFFER_MB),
             fields: if adds_fields { fields(spec, container, identity) } else { Vec::new() },
             include,
             clients: clients
