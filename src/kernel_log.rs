@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, WouldBlock};
 use std::os::unix::fs::OpenOptionsExt;
 
 use rustix::fs::OFlags;
@@ -29,14 +30,7 @@ pub async fn follow_oom_kills(tell: impl Fn(OomKill)) -> io::Result<()> {
             Ok(0) => return Ok(()),
             Ok(length) => length,
             // The second means that records were overwritten. The next read goes on after them.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe
-                ) =>
-            {
-                continue;
-            }
+            Err(error) if matches!(error.kind(), WouldBlock | BrokenPipe) => continue,
             Err(error) => return Err(error),
         };
         if let Some((number, kill)) = parse(&String::from_utf8_lossy(&record[..length]))

@@ -16,6 +16,7 @@ pub fn memory_mib() -> u64 {
     memory_bytes() >> 20
 }
 
+/// When the kernel began.
 pub fn booted_at() -> Timestamp {
     let seconds = procfs::boot_time_secs().unwrap_or_default();
     Timestamp::from_second(seconds as i64).unwrap_or_default()
@@ -44,7 +45,7 @@ pub fn capacity(
     }
 }
 
-/// Whether this process is.
+/// Whether this process runs as root.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

@@ -1,7 +1,7 @@
 //! Notes under `/run`, for the next run of the agent or for another of its processes.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -46,7 +46,6 @@ pub fn listen_for_root(socket: &Path) -> std::io::Result<UnixListener> {
     fs::set_permissions(socket, fs::Permissions::from_mode(ROOT_ONLY)).map(|()| listener)
 }
 
-pub fn make_run_directory() -> std::io::Result<()> {
-    std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o700)
-        .create(RUN_DIRECTORY)
+fn make_run_directory() -> std::io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(RUN_DIRECTORY)
 }

@@ -93,13 +93,13 @@ fn all() -> impl Iterator<Item = process::Process> {
 
 /// `sudo` and `su` may move a command into a login session. It still works for its parent's unit.
 fn unit_of(process: &process::Process) -> String {
-    let parent = || {
-        process::Process::new(
-            process.stat().ok().map(|stat| stat.ppid).filter(|&parent| parent > 2)?,
-        )
-        .ok()
+    let parents = || {
+        let parent = process.stat().ok()?.ppid;
+        // 1 is systemd, and 2 the parent of the kernel's threads.
+        let parent = (parent > 2).then(|| process::Process::new(parent))?.ok()?;
+        Some(unit_of(&parent))
     };
-    own_unit(process).or_else(|| parent().map(|parent| unit_of(&parent))).unwrap_or_default()
+    own_unit(process).or_else(parents).unwrap_or_default()
 }
 
 fn own_unit(process: &process::Process) -> Option<String> {

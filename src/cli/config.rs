@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::Exit;
 use super::output::{Table, Tone, count, print, print_json};
 use crate::config::{Config, Origin, Problem, Setting, Severity, Sources};
-use crate::daemon;
+use crate::daemon::{self, next_start::NextStart};
+use crate::systemd::Manager;
 
 /// Check the settings, or show those in effect
 #[derive(clap::Subcommand)]
@@ -33,21 +34,32 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command) -> Exit {
+pub async fn run(command: Command) -> Exit {
     match command {
-        Command::Check { file, json } => check(file.as_deref(), json),
-        Command::Show { json } => show(json),
+        Command::Check { file, json } => check(file.as_deref(), json).await,
+        Command::Show { json } => show(json).await,
     }
 }
 
-fn check(file: Option<&Path>, json: bool) -> Exit {
-    let sources = match file.map(|path| (path, Sources::of_file(path))) {
-        None => daemon::present_sources(),
-        Some((_, Ok(sources))) => sources,
-        Some((path, Err(error))) => {
-            eprintln!("ecsd: cannot read {}: {error}", path.display());
-            return Exit::Failure;
-        }
+/// Says so if something has to be left out.
+pub async fn sources_of_this_host() -> Sources {
+    let next = NextStart::foresee(&Manager::default()).await;
+    for path in &next.private_files {
+        eprintln!("ecsd: only root may read {path}, so its variables are left out");
+    }
+    next.into_recalled_sources()
+}
+
+async fn check(file: Option<&Path>, json: bool) -> Exit {
+    let sources = match file {
+        None => sources_of_this_host().await,
+        Some(path) => match Sources::of_file(path) {
+            Ok(sources) => sources,
+            Err(error) => {
+                eprintln!("ecsd: cannot read {}: {error}", path.display());
+                return Exit::Failure;
+            }
+        },
     };
     let mut problems = [Config::read(&sources).1, sources.overridden()].concat();
     problems.sort_by(|a, b| a.origin.cmp(&b.origin));
@@ -85,10 +97,8 @@ fn severity(problem: &Problem) -> (Tone, &'static str) {
     }
 }
 
-/// The caller's environment does not count. The agent's does, as far as it is known.
-fn show(json: bool) -> Exit {
-    let adopted = daemon::adopted_sources();
-    let sources = adopted.clone().unwrap_or_default().with_present_files();
+async fn show(json: bool) -> Exit {
+    let sources = sources_of_this_host().await;
     let (config, mut settings, problems) = Config::read_with_settings(&sources);
     settings.sort_by_key(|setting| (setting.origin.is_none(), setting.key));
     if json {
@@ -98,14 +108,12 @@ fn show(json: bool) -> Exit {
     } else {
         table(&settings).print();
     }
-    match adopted {
+    match daemon::adopted_sources() {
         Some(adopted) if Config::read(&adopted).0 == config => {}
         Some(_) => eprintln!(
-            "ecsd: the files have changed since the agent started; `systemctl restart ecs` applies them"
+            "ecsd: the settings have changed since the agent started; `systemctl restart ecs` applies them"
         ),
-        None => eprintln!(
-            "ecsd: user data and the unit's environment are left out; root sees them once the agent has started"
-        ),
+        None => eprintln!("ecsd: user data is left out; root sees it once the agent has started"),
     }
     if problems.iter().any(|problem| problem.severity != Severity::Warning) {
         eprintln!("ecsd: some of what is written cannot be used; see `ecsd config check`");

@@ -1,4 +1,4 @@
-//! The command line. Each subcommand has a file of its own.
+//! The command line. Each subcommand that is more than one call has a file of its own.
 
 mod config;
 mod doctor;
@@ -7,8 +7,6 @@ mod explain;
 mod install;
 mod on_shutdown;
 mod output;
-mod relay;
-mod remove_firewall;
 mod run;
 mod status;
 mod tasks;
@@ -19,6 +17,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
+
+use crate::daemon;
+use crate::net::firewall;
 
 /// How a command ended. The numbers are part of the interface.
 #[derive(Debug, Clone, Copy)]
@@ -105,13 +106,13 @@ fn execute(command: Command) -> Exit {
             Command::Tasks(arguments) => tasks::run(arguments).await,
             Command::Explain(arguments) => explain::run(arguments).await,
             Command::Doctor(arguments) => doctor::run(arguments).await,
-            Command::Config(command) => config::run(command),
+            Command::Config(command) => config::run(command).await,
             Command::Drain(arguments) => drain::run(arguments).await,
             Command::Run => run::run().await,
             Command::Wait { timeout } => wait::run(timeout).await,
             Command::OnShutdown => on_shutdown::run().await,
-            Command::Relay => relay::run().await,
-            Command::RemoveFirewall => remove_firewall::run().await,
+            Command::Relay => exit_after(daemon::run_relay().await),
+            Command::RemoveFirewall => exit_after(firewall::remove().await),
             Command::Install(arguments) => install::install(arguments).await,
             Command::Uninstall => install::uninstall().await,
             Command::Package(step) => install::package(step).await,
@@ -120,6 +121,10 @@ fn execute(command: Command) -> Exit {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     exit
+}
+
+fn exit_after(result: Result<(), impl std::error::Error>) -> Exit {
+    result.map_or_else(|error| fail(&error), |()| Exit::Success)
 }
 
 fn fail(error: &dyn std::error::Error) -> Exit {

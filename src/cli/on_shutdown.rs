@@ -1,4 +1,4 @@
-use super::{Exit, fail};
+use super::{Exit, exit_after, fail};
 use crate::daemon::power_off;
 use crate::systemd::Manager;
 
@@ -6,9 +6,7 @@ pub async fn run() -> Exit {
     match Manager::default().jobs().await.map(|jobs| jobs.is_shutting_down()) {
         // Somebody stopped the unit by hand.
         Ok(false) => Exit::Success,
-        Ok(true) => {
-            power_off::request().await.map_or_else(|error| fail(&error), |()| Exit::Success)
-        }
+        Ok(true) => exit_after(power_off::request().await),
         Err(error) => fail(&error),
     }
 }

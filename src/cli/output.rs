@@ -44,10 +44,16 @@ impl Cell {
     }
 
     fn painted(&self, has_colour: bool) -> String {
-        match ["", "1", "2", "32", "33", "1;31"][self.tone as usize] {
-            code if has_colour && !code.is_empty() => format!("\x1b[{code}m{}\x1b[0m", self.text),
-            _ => self.text.clone(),
-        }
+        let code = match self.tone {
+            _ if !has_colour => return self.text.clone(),
+            Tone::Plain => return self.text.clone(),
+            Tone::Strong => "1",
+            Tone::Dim => "2",
+            Tone::Good => "32",
+            Tone::Warn => "33",
+            Tone::Bad => "1;31",
+        };
+        format!("\x1b[{code}m{}\x1b[0m", self.text)
     }
 }
 

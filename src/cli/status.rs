@@ -50,16 +50,7 @@ async fn without_the_agent(error: &AskError, json: bool) -> Exit {
 
 fn table(report: &StatusReport) -> Table {
     let mut table = Table::default();
-    table.field(
-        "Phase",
-        [match report.phase {
-            Phase::WaitingForUserData => Tone::Warn.cell("waiting for user data"),
-            Phase::Registering => Tone::Warn.cell("registering"),
-            Phase::Connecting => Tone::Warn.cell("connecting"),
-            Phase::Active => Tone::Good.cell("active"),
-            Phase::Deregistered => Tone::Bad.cell("deregistered"),
-        }],
-    );
+    table.field("Phase", [phase(report.phase)]);
     table.field("Notice", report.notices.iter().map(|notice| Tone::Warn.cell(notice)));
     table.field("Cluster", &report.cluster);
     table.field("Instance", &report.container_instance_arn);
@@ -67,30 +58,9 @@ fn table(report: &StatusReport) -> Table {
     table.field("EC2", machine.map(|(id, zone)| format!("{id} in {zone}")));
     table.field("ACS", [link(&report.acs)]);
     table.field("TCS", [link(&report.tcs)]);
-    table.field(
-        "Docker",
-        [match &report.docker {
-            Some(docker) => fit(&docker.fault, &docker.version),
-            None => Tone::Warn.cell("not reached yet"),
-        }],
-    );
-    let expiries = [
-        ("the instance's expire", report.instance_credentials_expire_at),
-        ("the first task's expire", report.task_credentials_expire_at),
-    ];
-    table.field(
-        "Credentials",
-        expiries.into_iter().filter_map(|(whose, at)| Some(expiry(whose, at?))),
-    );
-    table.field(
-        "Relay",
-        [match &report.relay {
-            Some(relay) => {
-                fit(&relay.fault, &format!("healthy, {}", count(relay.restarts, "restart")))
-            }
-            None => Tone::Dim.cell("not needed"),
-        }],
-    );
+    table.field("Docker", [docker(report)]);
+    table.field("Credentials", expiries(report));
+    table.field("Relay", [relay(report)]);
     table.field("Tasks", [tasks(report)]);
     let unreported = Some(report.unreported_changes).filter(|&changes| changes > 0);
     table.field(
@@ -102,20 +72,44 @@ fn table(report: &StatusReport) -> Table {
     table
 }
 
+fn phase(phase: Phase) -> Cell {
+    match phase {
+        Phase::WaitingForUserData => Tone::Warn.cell("waiting for user data"),
+        Phase::Registering => Tone::Warn.cell("registering"),
+        Phase::Connecting => Tone::Warn.cell("connecting"),
+        Phase::Active => Tone::Good.cell("active"),
+        Phase::Deregistered => Tone::Bad.cell("deregistered"),
+    }
+}
+
 fn link(link: &Link) -> Cell {
     if link.connected { Tone::Good.cell("connected") } else { Tone::Warn.cell("not connected") }
 }
 
-fn fit(fault: &Option<String>, otherwise: &str) -> Cell {
-    fault.as_ref().map_or_else(|| Tone::Good.cell(otherwise), |fault| Tone::Bad.cell(fault))
+fn docker(report: &StatusReport) -> Cell {
+    let Some(docker) = &report.docker else { return Tone::Warn.cell("not reached yet") };
+    match &docker.fault {
+        Some(fault) => Tone::Bad.cell(fault),
+        None => Tone::Good.cell(&docker.version),
+    }
 }
 
-fn expiry(whose: &str, at: Timestamp) -> Cell {
-    if at > Timestamp::now() {
-        format!("{whose} {}", from_now(at)).into()
-    } else {
-        Tone::Bad.cell(format!("{whose}d {}", from_now(at)))
+fn relay(report: &StatusReport) -> Cell {
+    let Some(relay) = &report.relay else { return Tone::Dim.cell("not needed") };
+    match &relay.fault {
+        Some(fault) => Tone::Bad.cell(fault),
+        None => Tone::Good.cell(format!("healthy, {}", count(relay.restarts, "restart"))),
     }
+}
+
+fn expiries(report: &StatusReport) -> impl Iterator<Item = Cell> {
+    let expiry = |whose, at| match at > Timestamp::now() {
+        true => Tone::Plain.cell(format!("{whose} expire {}", from_now(at))),
+        false => Tone::Bad.cell(format!("{whose} expired {}", from_now(at))),
+    };
+    let instances = report.instance_credentials_expire_at.map(|at| expiry("the instance's", at));
+    let tasks = report.task_credentials_expire_at.map(|at| expiry("the first task's", at));
+    instances.into_iter().chain(tasks)
 }
 
 fn tasks(report: &StatusReport) -> String {

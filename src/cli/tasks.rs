@@ -5,7 +5,7 @@ use crate::base::clip;
 use crate::config::Config;
 use crate::operator::{self, AskError};
 use crate::task::{Account, Selection, Stage};
-use crate::{daemon, machine, store};
+use crate::{machine, store};
 
 /// List the tasks on this host
 ///
@@ -44,7 +44,7 @@ pub async fn accounts(selection: Selection) -> Result<(Vec<Account>, Exit), Exit
         Ok(accounts) => Ok((accounts, Exit::Success)),
         Err(AskError::NotRunning) if machine::is_root() => {
             eprintln!("ecsd: the agent is not running; this is what it last saved");
-            let sources = daemon::present_sources();
+            let sources = super::config::sources_of_this_host().await;
             let saved = store::saved_accounts(&Config::read(&sources).0.host.data_dir, &selection);
             saved.map(|accounts| (accounts, Exit::NotRunning)).map_err(|error| fail(&error))
         }

@@ -6,6 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::Exit;
+use super::output::print;
 use super::unanswered::UnitStatus;
 use crate::config::INTROSPECTION_PORT;
 use crate::systemd::{AGENT, Manager};
@@ -14,14 +15,10 @@ const POLL: Duration = Duration::from_millis(200);
 
 pub async fn run(timeout: Option<Duration>) -> Exit {
     let systemd = Manager::default();
-    let (exit, what) = match tokio::time::timeout(
-        timeout.unwrap_or(Duration::MAX),
-        registration(&systemd),
-    )
-    .await
-    {
+    let patience = timeout.unwrap_or(Duration::MAX);
+    let (exit, what) = match tokio::time::timeout(patience, registration(&systemd)).await {
         Ok(Some(arn)) => {
-            println!("{arn}");
+            print(arn);
             return Exit::Success;
         }
         Ok(None) => (Exit::Terminal, "the agent has failed"),

@@ -1,3 +1,5 @@
+//! Connecting to Docker, with what systemd knows of it.
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -6,7 +8,7 @@ use tokio::task::JoinHandle;
 
 use crate::config::DockerHost;
 use crate::docker::{Docker, DockerError, StopCheck};
-use crate::systemd::{self, Manager};
+use crate::systemd::{DOCKER, DOCKER_SOCKET, Manager};
 
 /// Gives a client that never wakes a Docker which the operator has stopped.
 pub async fn connect(host: &DockerHost, systemd: &Manager) -> Result<Docker, DockerError> {
@@ -14,7 +16,7 @@ pub async fn connect(host: &DockerHost, systemd: &Manager) -> Result<Docker, Doc
     let systemd = systemd.clone();
     let is_stopped: StopCheck = Arc::new(move || {
         let systemd = systemd.clone();
-        async move { is_systemds && systemd.would_wake(systemd::DOCKER, systemd::DOCKER_SOCKET).await }.boxed()
+        async move { is_systemds && systemd.would_wake(DOCKER, DOCKER_SOCKET).await }.boxed()
     });
     Docker::connect(host, is_stopped).await
 }

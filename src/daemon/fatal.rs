@@ -2,7 +2,6 @@ use crate::boot::UserDataNeverRan;
 use crate::config::Problem;
 use crate::control::Refusal;
 use crate::features::Unavailable;
-
 use crate::store::StoreError;
 use crate::systemd::ListenError;
 
@@ -13,7 +12,6 @@ pub enum Fatal {
     Config(#[from] Problem),
     #[error(transparent)]
     UserData(#[from] UserDataNeverRan),
-
     #[error(transparent)]
     Feature(#[from] Unavailable),
     #[error(transparent)]

@@ -124,8 +124,8 @@ impl Join<'_> {
             hub: self.hub.clone(),
             data_dir: config.host.data_dir.clone(),
         };
-        adoption.find_containers(tasks).await;
-        self.loops.spawn(adoption.finish(takeover.images));
+        let listed = adoption.find_containers(tasks).await;
+        self.loops.spawn(adoption.finish(listed, takeover.images));
     }
 
     async fn start_engine(

@@ -7,34 +7,37 @@ mod crashes;
 pub mod docker;
 mod fatal;
 mod join;
+pub mod next_start;
 pub mod placement;
 pub mod power_off;
+mod process;
 mod relay;
 mod settings;
 mod standing;
 mod takeover;
 mod upkeep;
+mod user_data;
 
 use std::path::Path;
-use std::pin::pin;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 pub use self::crashes::Crashes;
+pub use self::fatal::Fatal;
+pub use self::process::{Ending, run};
 pub use self::relay::run_relay;
-pub use self::settings::{Settings, adopted_sources, present_sources};
+pub use self::settings::{Settings, adopted_sources};
 
 use self::join::Join;
-use crate::base::{version, with_causes};
-use crate::boot::{self, Gatekeeper, Released};
+use self::user_data::Gate;
+use crate::base::with_causes;
+use crate::boot::{self, Gatekeeper};
 use crate::config::{self, Config, PROMETHEUS_PORT};
 use crate::http::{Introspection, Lookups, Prometheus, Servers, TaskServer};
 use crate::hub::Hub;
-use crate::logs::{Log, id};
 use crate::net::firewall;
 use crate::notes::RUN_DIRECTORY;
 use crate::operator::{self, Reached};
@@ -43,68 +46,11 @@ use crate::store::{Contents, Store, StoreError};
 use crate::systemd::{self, Inherited, Listeners, Manager, notify};
 use crate::vault::Vault;
 
-pub use fatal::Fatal;
-
 /// Together these keep a stop under 3 s.
 const LAST_REQUESTS: Duration = Duration::from_millis(500);
 const LAST_SAVE: Duration = Duration::from_secs(2);
 /// Requests on the introspection port that may wait for the boot gate's verdict.
 const WAITING_KNOCKS: usize = 64;
-
-pub enum Ending {
-    Stopped,
-    /// The settings may have changed. Running anew in the same process keeps systemd's job and the ports.
-    RunAnew(Inherited),
-    /// Its cause has been logged.
-    Fatal,
-}
-
-pub async fn run() -> Ending {
-    let early = Settings::provisional().config;
-    let log = Log::start(&early.host.logs, notify::is_supervised());
-    tracing::info!(message_id = id::STARTED, "Starting {}", version::banner());
-
-    let mut daemon = Daemon::default();
-    daemon.loops.spawn(log.clone().count_floods());
-    let outcome = tokio::select! {
-        biased;
-        () = stop_signal() => None,
-        outcome = daemon.serve(&early) => Some(outcome),
-    };
-    if !matches!(outcome, Some(Ok(_))) {
-        notify::stopping();
-    }
-    daemon.shut_down().await;
-    let ending = match outcome {
-        None => {
-            tracing::info!(message_id = id::STOPPED, "Stopped; tasks keep running");
-            Ending::Stopped
-        }
-        Some(Ok(sockets)) => {
-            tracing::info!("Starting over, to take up what user data has done");
-            Ending::RunAnew(sockets)
-        }
-        Some(Err(fatal)) => {
-            let line = with_causes(&fatal);
-            notify::status(&line);
-            log.last_words(systemd::AGENT, &line);
-            Ending::Fatal
-        }
-    };
-    log.finish();
-    ending
-}
-
-async fn stop_signal() {
-    let signals = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
-    let [Ok(mut terminate), Ok(mut interrupt)] = signals else {
-        return std::future::pending().await;
-    };
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-}
 
 /// What has to be wound down, however far start-up has come.
 #[derive(Default)]
@@ -140,11 +86,11 @@ impl Daemon {
             Lookups { board: hub.board.clone(), vault: vault.clone(), ecs: reached.ecs.clone() };
         let mut gate = self.open_ports(listeners, early, lookups, &stats);
 
-        if !until(&mut gate, |released| released.ready).await.registration {
+        if !gate.until(|released| released.ready).await.registration {
             hub.until_firewall().await;
             notify::ready();
         }
-        let released = until(&mut gate, |released| released.registration).await;
+        let released = gate.until(|released| released.registration).await;
         let settings =
             Settings::current().or_last_good(standing::has_live_tasks(&contents), &hub.status)?;
         // While user data waits for an answer, only a change that cannot wait is worth dropping its request.
@@ -153,11 +99,7 @@ impl Daemon {
         if state_has_moved || (released.everything && *host != early.host) {
             return Ok(inherited);
         }
-        let (systemd, shielded) = (self.systemd.clone(), hub.clone());
-        self.loops.spawn(async move {
-            tokio::join!(shielded.until_firewall(), boot::until_docker_has_started(&systemd));
-            notify::ready();
-        });
+        self.loops.spawn(announce_readiness(hub.clone(), self.systemd.clone()));
 
         hub.tasks_are_held.send_replace(!released.tasks);
         let (config, is_early) = (settings.config.clone(), !released.everything);
@@ -172,16 +114,9 @@ impl Daemon {
             is_early,
             loops: &mut self.loops,
         };
-        let mut joined = pin!(join.run(settings, contents));
+        let joined = join.run(settings, contents);
         if is_early {
-            let mut user_data = pin!(outlast_user_data(&mut gate, &hub));
-            tokio::select! {
-                result = &mut joined => result.map(|()| user_data)?.await,
-                // Giving up a registration that is under way could leave a second one behind.
-                () = &mut user_data => if Settings::current().config == config {
-                    joined.await?;
-                },
-            }
+            gate.join_early(joined, &config, &hub).await?;
             return Ok(inherited);
         }
         joined.await?;
@@ -194,7 +129,7 @@ impl Daemon {
         config: &Config,
         lookups: Lookups,
         stats: &Stats,
-    ) -> watch::Receiver<Released> {
+    ) -> Gate {
         let pulses = &self.hub.pulses;
         self.servers.serve(
             listeners.tasks,
@@ -222,7 +157,7 @@ impl Daemon {
         );
         let (gatekeeper, released) = Gatekeeper::new(self.hub.clone(), self.systemd.clone());
         self.loops.spawn(gatekeeper.run(knocks_received));
-        released
+        Gate(released)
     }
 
     async fn shut_down(&mut self) {
@@ -245,21 +180,9 @@ impl Daemon {
     }
 }
 
-/// The gatekeeper ends only after releasing everything, which meets any condition.
-async fn until(
-    gate: &mut watch::Receiver<Released>,
-    condition: impl FnMut(&Released) -> bool,
-) -> Released {
-    gate.wait_for(condition).await.map(drop).unwrap_or_default();
-    *gate.borrow()
-}
-
-/// At the end of user data, tasks stay held: the next run may find that they are in the wrong cluster.
-async fn outlast_user_data(gate: &mut watch::Receiver<Released>, hub: &Hub) {
-    if !until(gate, |released| released.tasks).await.everything {
-        hub.tasks_are_held.send_replace(false);
-        until(gate, |released| released.everything).await;
-    }
+async fn announce_readiness(hub: Hub, systemd: Manager) {
+    tokio::join!(hub.until_firewall(), boot::until_docker_has_started(&systemd));
+    notify::ready();
 }
 
 async fn open_store(

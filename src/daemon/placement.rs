@@ -27,6 +27,11 @@ pub fn region(config: &config::Aws, own: Option<&String>) -> Option<String> {
     config.region.as_ref().or(own).or(config.fallback_region.as_ref()).cloned()
 }
 
+/// As far as it holds settings, and the agent has read it in this boot. Only root can recall it.
+pub fn recall_user_data() -> Option<String> {
+    USER_DATA.read()
+}
+
 /// None of this changes while an instance runs. So a host that has registered since it booted need
 /// not leave its tasks unattended through an outage of IMDS.
 pub async fn ask_or_recall(
@@ -35,19 +40,13 @@ pub async fn ask_or_recall(
 ) -> Result<Metadata, ImdsError> {
     match ask(imds).await {
         Ok(metadata) => {
-            let user_data =
-                Some(metadata.user_data.as_str()).filter(|text| is_agent_configuration(text));
-            USER_DATA.write(&user_data.unwrap_or_default());
+            let has_settings = is_agent_configuration(&metadata.user_data);
+            USER_DATA.write(&if has_settings { metadata.user_data.as_str() } else { "" });
             Ok(metadata)
         }
         Err(error) => {
-            let recalled = registered.zip(USER_DATA.read());
-            recalled
-                .map(|(identity, user_data)| Metadata {
-                    placement: identity.placement.clone(),
-                    user_data,
-                })
-                .ok_or(error)
+            let (identity, user_data) = registered.zip(recall_user_data()).ok_or(error)?;
+            Ok(Metadata { placement: identity.placement.clone(), user_data })
         }
     }
 }

@@ -2,6 +2,7 @@
 //! waits until the agent hangs up.
 
 use std::io;
+use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,10 +11,10 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::hub::{Hub, Order, Topic};
+use crate::hub::{Board, Hub, Order, Topic};
 use crate::notes::{RUN_DIRECTORY, listen_for_root};
 use crate::store::Store;
-use crate::task::{Status, Task};
+use crate::task::{ContainerSpec, Status};
 
 /// For Docker's own work, on top of the containers' stop timeouts.
 const MARGIN: Duration = Duration::from_secs(30);
@@ -29,14 +30,7 @@ fn socket() -> PathBuf {
 pub async fn request() -> io::Result<()> {
     match UnixStream::connect(socket()).await {
         Ok(mut agent) => agent.read_to_end(&mut Vec::new()).await.map(drop),
-        Err(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-            ) =>
-        {
-            Ok(())
-        }
+        Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => Ok(()),
         Err(error) => Err(error),
     }
 }
@@ -61,38 +55,33 @@ pub async fn serve(
     hub.status.set(Topic::Draining, "Stopping tasks, because the host is shutting down");
     orders.send(Order::StopAll).unwrap_or_default();
 
-    // At worst, a task's containers stop one after the other.
-    let grace = |task: &Task| {
-        task.spec
-            .containers
-            .iter()
-            .map(|spec| spec.stop_timeout.unwrap_or(default_grace))
-            .sum::<Duration>()
-    };
-    let longest = hub
-        .board
-        .tasks()
-        .iter()
-        .filter(|task| task.status < Status::Stopped)
-        .map(|task| grace(task))
-        .max();
-    let stopped = async {
-        while hub.board.tasks().iter().any(|task| task.status < Status::Stopped) {
-            sleep(POLL).await;
-        }
-    };
-    if timeout(longest.unwrap_or_default() + MARGIN, stopped).await.is_err() {
+    if timeout(longest_stop(&hub.board, default_grace), until_stopped(&hub.board)).await.is_err() {
         tracing::warn!("Some tasks have not stopped in time, and are left to Docker");
     }
-    // A driver queues its save as it publishes, so this look at the outbox comes after that save.
-    let reported = async {
-        for task in hub.board.tasks() {
-            while store.has_undelivered(&task.spec.arn).await.unwrap_or(false) {
-                sleep(POLL).await;
-            }
-        }
-    };
-    if timeout(FOR_REPORTS, reported).await.is_err() {
+    if timeout(FOR_REPORTS, until_reported(&hub.board, &store)).await.is_err() {
         tracing::warn!("ECS has not taken every state change; the rest go out at the next start");
+    }
+}
+
+/// At worst, a task's containers stop one after the other.
+fn longest_stop(board: &Board, default_grace: Duration) -> Duration {
+    let grace = |container: &ContainerSpec| container.stop_timeout.unwrap_or(default_grace);
+    let running = board.tasks().into_iter().filter(|task| task.status < Status::Stopped);
+    let stops = running.map(|task| task.spec.containers.iter().map(grace).sum::<Duration>());
+    stops.max().unwrap_or_default() + MARGIN
+}
+
+async fn until_stopped(board: &Board) {
+    while board.tasks().iter().any(|task| task.status < Status::Stopped) {
+        sleep(POLL).await;
+    }
+}
+
+/// A driver queues its save as it publishes, so this look at the outbox comes after that save.
+async fn until_reported(board: &Board, store: &Store) {
+    for task in board.tasks() {
+        while store.has_undelivered(&task.spec.arn).await.unwrap_or(false) {
+            sleep(POLL).await;
+        }
     }
 }

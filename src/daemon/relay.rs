@@ -1,5 +1,6 @@
 //! The process of the relay's unit. Whenever it ends, systemd starts another.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -32,7 +33,7 @@ pub async fn run_relay() -> Result<(), RelayEnded> {
     let mut terminate = signal(SignalKind::terminate())?;
     let (began, mut connected) = (Instant::now(), None);
     let life = async {
-        let ending = live(&mut connected).await.unwrap_or_else(|error| error);
+        let Err(ending) = live(&mut connected).await;
         sleep_until(began + SHORTEST_LIFE).await;
         ending
     };
@@ -46,7 +47,7 @@ pub async fn run_relay() -> Result<(), RelayEnded> {
     }
 }
 
-async fn live(connected: &mut Option<Docker>) -> Result<RelayEnded, RelayEnded> {
+async fn live(connected: &mut Option<Docker>) -> Result<Infallible, RelayEnded> {
     let plan = Plan::read().ok_or(RelayEnded::NotWanted)?;
     let (systemd, mut has_said) = (Manager::default(), false);
     let docker = loop {
@@ -57,5 +58,5 @@ async fn live(connected: &mut Option<Docker>) -> Result<RelayEnded, RelayEnded> 
         }
         sleep(ASK_DOCKER_EVERY).await;
     };
-    Ok(relay::run(docker, &plan).await?.into())
+    Err(relay::run(docker, &plan).await?.into())
 }

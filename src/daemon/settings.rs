@@ -14,11 +14,6 @@ pub fn adopted_sources() -> Option<Sources> {
     LAST_GOOD.read()
 }
 
-/// What it would start with now, as far as the caller can know.
-pub fn present_sources() -> Sources {
-    adopted_sources().unwrap_or_default().with_present_files()
-}
-
 #[derive(Clone)]
 pub struct Settings {
     pub config: Config,
@@ -49,10 +44,7 @@ impl Settings {
     /// Broken settings end the agent, unless that would take live tasks' credentials away.
     pub fn or_last_good(self, has_live_tasks: bool, status: &StatusLine) -> Result<Self, Problem> {
         let Some(fatal) = self.fatal().cloned() else { return Ok(self) };
-        self.problems
-            .iter()
-            .filter(|&problem| *problem != fatal)
-            .for_each(|problem| tracing::warn!(message_id = id::BAD_SETTING, "{problem}"));
+        self.problems.iter().filter(|&problem| *problem != fatal).for_each(warn);
         let last_good = Self::last_good().filter(|_| has_live_tasks).ok_or(fatal.clone())?;
         let text =
             format!("Running on the last good settings, for the sake of live tasks: {fatal}");
@@ -63,9 +55,7 @@ impl Settings {
 
     /// Logs the warnings, and keeps these settings as the last good ones.
     pub fn adopt(self) -> Config {
-        self.problems
-            .iter()
-            .for_each(|problem| tracing::warn!(message_id = id::BAD_SETTING, "{problem}"));
+        self.problems.iter().for_each(warn);
         LAST_GOOD.write(&self.sources);
         self.config
     }
@@ -83,6 +73,10 @@ impl Settings {
     pub fn fatal(&self) -> Option<&Problem> {
         self.problems.iter().find(|problem| problem.severity == Severity::Fatal)
     }
+}
+
+fn warn(problem: &Problem) {
+    tracing::warn!(message_id = id::BAD_SETTING, "{problem}");
 }
 
 /// Settings that read well, but cannot work on this host.

@@ -41,13 +41,16 @@ pub struct Adoption {
 
 impl Adoption {
     /// Upstream saves a container only after Docker has made it, so Docker may know of more.
-    pub async fn find_containers(&self, tasks: &mut [Task]) {
+    /// Returns all of the host's.
+    pub async fn find_containers(&self, tasks: &mut [Task]) -> Vec<Listed> {
         let listed = self.waiting_for_docker().wait_out(|| self.docker.containers()).await;
         for task in tasks.iter_mut().filter(|task| task.status < Status::Stopped) {
             for index in 0..task.containers.len() {
                 let Some(name) = container_for(task, index, &listed) else { continue };
                 let seen = self.waiting_for_docker().wait_out(|| self.docker.observe(name)).await;
-                seen.into_iter().for_each(|seen| task.recognise(index, name, seen));
+                if let Some(seen) = seen {
+                    task.recognise(index, name, seen);
+                }
             }
             let (task_id, short_id) = (task.spec.arn.id(), task.spec.arn.short_id());
             match self.features.check(&task.spec).err().filter(|_| task.is_live()) {
@@ -57,11 +60,12 @@ impl Adoption {
             let change = Arc::new(Change::of(task, Timestamp::now()));
             self.hub.disk_outage().wait_out(|| self.store.save(change.clone())).await;
         }
+        listed
     }
 
     /// Runs beside the engine, since tasks have no credentials until ECS is reached.
-    pub async fn finish(self, images: Vec<ImageUse>) {
-        match self.clear_up(&images).await {
+    pub async fn finish(self, listed: Vec<Listed>, images: Vec<ImageUse>) {
+        match self.clear_up(&listed, &images).await {
             Ok(()) => self.hub.disk_outage().wait_out(|| self.store.finish_takeover()).await,
             Err(error) => tracing::warn!(
                 "Cannot remove all that upstream has left, and will try at the next start: {}",
@@ -70,9 +74,8 @@ impl Adoption {
         }
     }
 
-    async fn clear_up(&self, images: &[ImageUse]) -> Result<(), FeatureError> {
+    async fn clear_up(&self, listed: &[Listed], images: &[ImageUse]) -> Result<(), FeatureError> {
         self.features.track(images).await?;
-        let listed = self.waiting_for_docker().wait_out(|| self.docker.containers()).await;
         let is_relay_in_use = self.hub.board.has_relay_users();
         for container in listed.iter().filter(|it| is_leftover(it, is_relay_in_use)) {
             self.remove(&container.name).await?;

@@ -45,20 +45,20 @@ fn tally(board: &Board) -> Option<String> {
 /// Tells systemd that all is well, but only while it is.
 pub async fn feed_watchdog(pulses: Pulses, store: Store) {
     let Some(timeout) = notify::watchdog_timeout() else { return };
-    let mut wedged = None;
+    let mut was_wedged = false;
     loop {
         // The store's thread checks in by answering.
         store.ping().await.unwrap_or_default();
-        match (std::mem::replace(&mut wedged, pulses.wedged()), wedged) {
-            (_, None) => notify::watchdog(),
-            (None, Some(name)) => {
-                tracing::error!(
-                    message_id = id::STUCK,
-                    "The watchdog is not being fed, because {name} is stuck"
-                )
-            }
-            (Some(_), Some(_)) => {}
+        let wedged = pulses.wedged();
+        match wedged {
+            None => notify::watchdog(),
+            Some(_) if was_wedged => {}
+            Some(name) => tracing::error!(
+                message_id = id::STUCK,
+                "The watchdog is not being fed, because {name} is stuck"
+            ),
         }
+        was_wedged = wedged.is_some();
         sleep(WATCHDOG_FEED.min(timeout / 4)).await;
     }
 }

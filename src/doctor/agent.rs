@@ -1,13 +1,20 @@
 //! The agent's process: whether it runs, and what it says.
 
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
 use super::finding::{Check, Finding};
-use super::{THEN_RESTART, bus_is_away, is_root};
+use super::{DEADLINE, THEN_RESTART, bus_is_away, is_root};
 use crate::base::with_causes;
 use crate::config::{INTROSPECTION_PORT, TASK_PORT};
 use crate::daemon::Crashes;
-use crate::operator::{self, StatusReport};
+use crate::hub::Outage;
+use crate::operator::{self, Phase, StatusReport};
 use crate::processes;
 use crate::systemd::{AGENT, Job, Jobs, Manager};
+
+const ASK_EVERY: Duration = Duration::from_millis(100);
 
 pub enum Agent {
     Answers(Box<StatusReport>),
@@ -28,8 +35,32 @@ pub enum Agent {
 }
 
 impl Agent {
-    /// Never on the introspection port: in user data, a request there would open the boot gate.
+    /// An agent that has only just started, or is between two connections, gets time to connect.
     pub async fn observe(systemd: &Manager) -> Self {
+        let began = Instant::now();
+        loop {
+            let agent = Self::ask(systemd).await;
+            if !agent.is_on_its_way() || began.elapsed() >= DEADLINE {
+                return agent;
+            }
+            sleep(ASK_EVERY).await;
+        }
+    }
+
+    /// Not connected yet, but nothing has gone wrong.
+    fn is_on_its_way(&self) -> bool {
+        match self {
+            Self::Answers(report) => {
+                matches!(report.phase, Phase::Registering | Phase::Connecting)
+                    && !report.notices.iter().any(|notice| Outage::is_shown_in(notice))
+            }
+            Self::Mute { .. } => true,
+            _ => false,
+        }
+    }
+
+    /// Never on the introspection port: in user data, a request there would open the boot gate.
+    async fn ask(systemd: &Manager) -> Self {
         let cause = match operator::ask_status().await {
             Ok(report) => return Self::Answers(report.into()),
             Err(error) => with_causes(&error),

@@ -7,10 +7,10 @@ use super::finding::{Check, Finding, Verdict};
 use crate::config::Cluster;
 use crate::operator::Phase;
 
-/// `needs` are the findings on all that a registration takes, and `on_it` is that on the agent.
+/// `needs` are the findings on all that a registration takes.
 pub fn judge(
     agent: &Agent,
-    on_it: &Finding,
+    on_agent: &Finding,
     wanted: Option<&Cluster>,
     needs: &[Finding],
 ) -> Finding {
@@ -19,7 +19,7 @@ pub fn judge(
         Agent::Private { status } => {
             return Check::Cluster.not_permitted("the agent answers only root").with([status]);
         }
-        _ => return Check::Cluster.behind(on_it),
+        _ => return Check::Cluster.behind(on_agent),
     };
     let (Phase::Active, Some(cluster), Some(instance)) =
         (report.phase, &report.cluster, &report.container_instance_arn)

@@ -92,8 +92,7 @@ impl Check {
 
     /// Skipped for the sake of `obstacle`, or of whatever that was skipped for.
     pub fn behind(self, obstacle: &Finding) -> Finding {
-        let needs = obstacle.needs.unwrap_or(obstacle.check);
-        self.skipped(needs, format!("not checked: see {}", needs.name()))
+        self.explained_by(obstacle, "not checked")
     }
 
     /// Broken, but by what `cause` has found and has the cure for.

@@ -44,7 +44,7 @@ async fn reach_docker(config: Given<'_, Config>, systemd: &Manager) -> Result<Re
         Ok(Err(error)) => with_causes(&error),
         Err(late) => late.to_string(),
     };
-    let is_shut = |socket: &Path| {
+    let is_forbidden = |socket: &Path| {
         rustix::fs::access(socket, rustix::fs::Access::WRITE_OK) == Err(rustix::io::Errno::ACCESS)
     };
     Err(match host {
@@ -52,7 +52,7 @@ async fn reach_docker(config: Given<'_, Config>, systemd: &Manager) -> Result<Re
             format!("{DOCKER} is {state}"),
             "Run `systemctl start docker`. If that fails, `journalctl -u docker` says why",
         ),
-        DockerHost::Socket(path) if is_shut(path) => {
+        DockerHost::Socket(path) if is_forbidden(path) => {
             Check::Docker.not_permitted(&format!("this user may not use {}", path.display()))
         }
         _ if daemon::docker::is_systemds(host) => Check::Docker.failed(
@@ -133,13 +133,17 @@ pub async fn missing_rules(config: Given<'_, Config>) -> Result<Vec<String>, Fin
     })
 }
 
-pub fn firewall(missing: Result<Vec<String>, Finding>, agent: &Agent, on_it: &Finding) -> Finding {
+pub fn firewall(
+    missing: Result<Vec<String>, Finding>,
+    agent: &Agent,
+    on_agent: &Finding,
+) -> Finding {
     match missing {
         Err(finding) => finding,
         Ok(missing) if missing.is_empty() => Check::Firewall.ok("every rule is in place"),
         // The rules go with the agent.
-        Ok(_) if !matches!(on_it.verdict, Verdict::Ok | Verdict::Warning) => {
-            Check::Firewall.behind(on_it)
+        Ok(_) if !matches!(on_agent.verdict, Verdict::Ok | Verdict::Warning) => {
+            Check::Firewall.behind(on_agent)
         }
         Ok(missing) => Check::Firewall
             .failed(

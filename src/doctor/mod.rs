@@ -54,13 +54,15 @@ pub async fn examine() -> Examination {
         );
         (docker, finding, disk, relay)
     };
-    let (process, setup, jobs, aws, (client, docker, disk, relay), rules) = tokio::join!(
-        Agent::observe(&systemd),
+    // An agent that is starting has yet to set its rules.
+    let of_the_agent =
+        async { (Agent::observe(&systemd).await, host::missing_rules(config).await) };
+    let ((process, rules), setup, jobs, aws, (client, docker, disk, relay)) = tokio::join!(
+        of_the_agent,
         units::observe(&systemd),
         systemd.jobs(),
         aws::examine(settings.as_ref()),
         on_the_host,
-        host::missing_rules(config),
     );
 
     let jobs = jobs.unwrap_or_default();

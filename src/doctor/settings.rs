@@ -5,38 +5,28 @@ use std::io;
 
 use super::finding::{Check, Finding};
 use super::{THEN_RESTART, is_root};
-use crate::config::{self, Cluster, Problem, Severity, Sources};
+use crate::config::{Cluster, Problem, Severity};
 use crate::daemon::Settings;
-use crate::systemd::{AGENT, Manager};
+use crate::daemon::next_start::NextStart;
+use crate::systemd::Manager;
 
 pub struct Judged {
     pub finding: Finding,
     pub cluster: Option<Cluster>,
 }
 
-/// With the variables of `ecs.service`. The caller's own, such as a proxy, never reach the agent.
 pub async fn read(systemd: &Manager) -> Result<Settings, Finding> {
-    let environment = systemd.environment(AGENT).await.unwrap_or_default();
-    let assignments = environment.assignments.iter().filter_map(|line| line.split_once('='));
-    let mut variables: Vec<_> =
-        assignments.map(|(key, value)| (key.into(), value.into())).collect();
-    for path in &environment.files {
-        match fs::read(path) {
-            Ok(bytes) => variables.extend(config::variables_in(&bytes)),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                return Err(shut(path));
-            }
-            // If the file is required, systemd does not start the agent, and that is reported.
-            Err(_) => {}
-        }
+    let NextStart { sources, private_files } = NextStart::foresee(systemd).await;
+    if let Some(path) = private_files.first() {
+        return Err(only_for_root(path));
     }
-    let settings = Settings::of(Sources::with_environment(variables.into_iter()));
+    let settings = Settings::of(sources);
 
     let is_whole_file = |problem: &&Problem| problem.origin.line.is_none();
     let fatal = settings.problems.iter().filter(|problem| problem.severity == Severity::Fatal);
     for path in fatal.filter(is_whole_file).map(|problem| &problem.origin.source) {
         match File::open(path).map_err(|error| error.kind()) {
-            Err(io::ErrorKind::PermissionDenied) if !is_root() => return Err(shut(path)),
+            Err(io::ErrorKind::PermissionDenied) if !is_root() => return Err(only_for_root(path)),
             // A link to a disk that is not mounted, say. It may hold the endpoints.
             Err(_) if fs::symlink_metadata(path).is_ok() => return Err(judge(&settings).finding),
             _ => {}
@@ -45,7 +35,7 @@ pub async fn read(systemd: &Manager) -> Result<Settings, Finding> {
     Ok(settings)
 }
 
-fn shut(path: &str) -> Finding {
+fn only_for_root(path: &str) -> Finding {
     Check::Config.not_permitted(&format!("only root may read {path}"))
 }
 

@@ -26,12 +26,11 @@ struct Snapshots {
 impl Board {
     pub fn publish(&self, task: &Task) {
         self.change(|board| {
-            if board.tasks.insert(task.spec.arn.clone(), task.clone().into()).is_none() {
-                let endpoints =
-                    task.containers.iter().map(|container| container.endpoint_id.clone());
-                board.endpoints.extend(
-                    endpoints.zip(0..).map(|(id, index)| (id, (task.spec.arn.clone(), index))),
-                );
+            let arn = &task.spec.arn;
+            if board.tasks.insert(arn.clone(), task.clone().into()).is_none() {
+                for (index, container) in task.containers.iter().enumerate() {
+                    board.endpoints.insert(container.endpoint_id.clone(), (arn.clone(), index));
+                }
             }
         });
     }

@@ -43,6 +43,11 @@ impl Outage {
         self.status.set(self.topic, text);
     }
 
+    /// Whether [`Outage::show`] has written this part of the status line.
+    pub fn is_shown_in(notice: &str) -> bool {
+        notice.starts_with("Waiting for ") && notice.contains(": ")
+    }
+
     /// Ends the wait, if there was one. The pace stays as it is.
     pub fn over(&mut self) {
         if self.logged_at.take().is_some() {

@@ -24,7 +24,7 @@ pub fn mask() -> Option<PathBuf> {
     DIRECTORIES.iter().map(|directory| Path::new(directory).join(AGENT)).find(|unit| is_mask(unit))
 }
 
-fn is_mask(unit: &Path) -> bool {
+pub fn is_mask(unit: &Path) -> bool {
     fs::read_link(unit).is_ok_and(|target| target == Path::new("/dev/null"))
 }
 

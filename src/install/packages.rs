@@ -1,9 +1,8 @@
 //! What the host's package managers know and have left behind.
 
-use std::fs;
 use std::path::Path;
 
-use super::{InstallError, files, remove_if_present};
+use super::{InstallError, files, overrides, remove_if_present};
 use crate::tool::{Tool, ToolError};
 
 /// Upstream's deb has its unit under `/lib`, which dpkg takes for another place.
@@ -41,8 +40,7 @@ pub fn forget_upstreams_deb() -> Result<(), InstallError> {
         "/var/lib/systemd/deb-systemd-helper-masked/ecs.service",
         "/etc/systemd/system/ecs.service",
     );
-    if Path::new(note).exists() && fs::read_link(mask).is_ok_and(|to| to == Path::new("/dev/null"))
-    {
+    if Path::new(note).exists() && overrides::is_mask(mask.as_ref()) {
         remove_if_present(mask)?;
     }
     remove_if_present(note)?;

@@ -1,6 +1,7 @@
 //! How the doctor behaves: its output, its callers, and what it leaves alone.
 
-use ecsd_lab::sim::{Channel, DISCOVER, Keys, REGION};
+use ecsd_lab::Fault;
+use ecsd_lab::sim::{ACS_CONNECT, Channel, DISCOVER, Keys, REGION};
 
 use super::*;
 
@@ -13,6 +14,7 @@ fn the_doctor_serves_any_caller_and_judges_by_the_agents_settings() {
     the_table_is_aligned_and_coloured_only_on_a_terminal(&host);
     another_user_learns_what_needs_root(&host);
     the_units_variables_count_and_the_callers_do_not(&host);
+    an_agent_that_is_about_to_connect_is_given_the_time(&host);
     a_host_off_ec2_is_not_asked_for_metadata(&host);
 }
 
@@ -42,7 +44,11 @@ fn the_table_is_aligned_and_coloured_only_on_a_terminal(host: &Host) {
     }
     assert!(!table.contains('\x1b'));
     assert_contains(&host.sh("TERM=xterm script -qec 'ecsd doctor' /dev/null"), "\x1b[");
-    assert_eq!(host.sh("{ ecsd doctor | true; } 2>&1"), "");
+    // `true` has gone by the time that the loop ends, so nobody reads the pipe.
+    let until_unread = "(trap '' PIPE; while echo 2>/dev/null; do :; done)";
+    for command in ["doctor", "wait"] {
+        assert_eq!(host.sh(&format!("{{ ({until_unread}; ecsd {command}) | true; }} 2>&1")), "");
+    }
     host.sh("systemctl enable ecs");
 }
 
@@ -75,8 +81,36 @@ fn the_units_variables_count_and_the_callers_do_not(host: &Host) {
     for line in ["Environment=DOCKER_HOST=unix:///run/none", "EnvironmentFile=/etc/default/site"] {
         set_drop_in(host, "ecs.service", Some(&format!("[Service]\n{line}\n")));
         await_failure(host, "docker", "/run/none", "DOCKER_HOST");
+        let (_, shown) = run(host, "ecsd config show");
+        assert_contains(&shown, "unix:///run/none");
+        assert_contains(&shown, "have changed since the agent started");
     }
+    host.sh("chmod 600 /etc/default/site");
+    for command in ["doctor", "config show"] {
+        let (_, said) = run(host, &format!("{AS_NOBODY} ecsd {command}"));
+        assert_contains(&said, "only root may read /etc/default/site");
+    }
+
+    // Of what a wrapper sets, only the agent knows.
+    let wrapped = "ExecStart=\nExecStart=/usr/bin/env DOCKER_HOST=unix:///run/wrapped ecsd run";
+    set_drop_in(host, "ecs.service", Some(&format!("[Service]\n{wrapped}\n")));
+    host.sh("systemctl restart ecs");
+    await_failure(host, "docker", "/run/wrapped", "DOCKER_HOST");
+    assert_contains(&host.sh("ecsd config show"), "unix:///run/wrapped");
     set_drop_in(host, "ecs.service", None);
+}
+
+fn an_agent_that_is_about_to_connect_is_given_the_time(host: &Host) {
+    host.ecs.fail(ACS_CONNECT, Fault::Stall);
+    host.sh("systemctl restart ecs");
+    let probes = || host.ecs.log().iter().filter(|event| event.kind.ends_with("/ping")).count();
+    let before = probes();
+    host.sh("systemd-run --unit=doctor sh -c 'ecsd doctor >/tmp/report; echo $? >/tmp/code'");
+    // These are the last of its questions to AWS, so by now it has asked the agent too.
+    wait::until("the doctor's probes", || probes() == before + 3);
+    host.ecs.recover(ACS_CONNECT);
+    host.await_sh("test -s /tmp/code");
+    assert_eq!(host.sh("cat /tmp/code"), "0", "{}", host.sh("cat /tmp/report"));
 }
 
 fn a_host_off_ec2_is_not_asked_for_metadata(host: &Host) {

@@ -1,0 +1,52 @@
+//! The settings that the agent would read if it were started now, as another process can find them.
+//!
+//! The caller's own variables, such as a proxy, never reach the agent, and so do not count.
+
+use std::fs;
+use std::io::ErrorKind;
+
+use super::{adopted_sources, placement};
+use crate::config::{self, Sources};
+use crate::systemd::{AGENT, Manager};
+
+pub struct NextStart {
+    /// They may lack user data.
+    pub sources: Sources,
+    /// Each `EnvironmentFile=` that the caller may not read, and that is left out.
+    pub private_files: Vec<String>,
+}
+
+impl NextStart {
+    pub async fn foresee(systemd: &Manager) -> Self {
+        let (setup, environment) = tokio::join!(systemd.setup(AGENT), systemd.environment(AGENT));
+        let program = setup.ok().and_then(|setup| setup.command.into_iter().next());
+        let knows_all = environment.is_ok() && program.is_some_and(|path| path.ends_with("/ecsd"));
+        // A wrapper may set variables that systemd knows nothing of. Then the last start is the better guide.
+        if !knows_all && let Some(adopted) = adopted_sources() {
+            return Self { sources: adopted.with_present_files(), private_files: Vec::new() };
+        }
+
+        let environment = environment.unwrap_or_default();
+        let assignments = environment.assignments.iter().filter_map(|line| line.split_once('='));
+        let mut variables: Vec<_> =
+            assignments.map(|(key, value)| (key.into(), value.into())).collect();
+        let mut private_files = Vec::new();
+        for path in environment.files {
+            match fs::read(&path) {
+                Ok(bytes) => variables.extend(config::variables_in(&bytes)),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    private_files.push(path)
+                }
+                // If the file is required, systemd does not start the agent.
+                Err(_) => {}
+            }
+        }
+        Self { sources: Sources::with_environment(variables.into_iter()), private_files }
+    }
+
+    /// Completed with what the agent has learnt in this boot, for a caller that does not ask IMDS.
+    pub fn into_recalled_sources(mut self) -> Sources {
+        self.sources.facts = adopted_sources().unwrap_or_default().facts;
+        self.sources.with_user_data(placement::recall_user_data().unwrap_or_default().as_bytes())
+    }
+}
