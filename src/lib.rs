@@ -1,7 +1,7 @@
 //! A systemd-native Amazon ECS container agent. The interface is the `ecsd` command, not this crate.
 //!
-//! Modules stand on floors, and import only from floors below their own. `docs/architecture.md`
-//! is the tour.
+//! Modules stand on floors, and import only from floors below their own. Those of floor 0 may import
+//! each other, but not in a circle. `docs/architecture.md` is the tour.
 
 // Floor 7
 mod cli;
