@@ -17,7 +17,7 @@ use aws_sigv4::http_request::{
 };
 use aws_sigv4::sign::v4::SigningParams;
 
-use super::{AwsError, Imds, InstanceCredentials, Network};
+use super::{AwsError, Http, Imds, InstanceCredentials, Network};
 use crate::config;
 use crate::task::Credentials;
 
@@ -33,6 +33,7 @@ pub enum Signer {
 pub struct Aws {
     pub(super) config: Arc<config::Aws>,
     pub(super) network: Arc<Network>,
+    pub(super) http: Http,
     pub credentials: InstanceCredentials,
     pub region: String,
 }
@@ -49,12 +50,30 @@ pub(super) struct Destination<'a> {
 impl Aws {
     pub fn new(config: &config::Aws, region: &str, imds: Option<Arc<Imds>>) -> Self {
         let network = Arc::new(Network::new(config));
+        let http = Http::new(network.clone());
         Self {
-            credentials: InstanceCredentials::new(config, region, &network, imds),
+            credentials: InstanceCredentials::new(config, region, &http, imds),
             config: config.clone().into(),
             network,
+            http,
             region: region.to_owned(),
         }
+    }
+
+    /// Where calls to ECS go.
+    pub async fn ecs_url(&self) -> Result<String, AwsError> {
+        match &self.config.endpoints.ecs {
+            Some(chosen) => Ok(chosen.clone()),
+            None => ecs_url(&self.region, self.config.use_dual_stack, self.config.use_fips).await,
+        }
+    }
+
+    /// Gets the keys and the connection for a first call to ECS, which will report any failure.
+    pub async fn prepare_for_ecs(self) {
+        if let Ok(Ok(url)) = self.ecs_url().await.map(|url| url.parse()) {
+            self.http.connect_ahead(url);
+        }
+        drop(self.credentials.get().await);
     }
 
     pub(super) fn sdk(&self, to: Destination, signer: &Signer) -> SdkConfig {
@@ -65,7 +84,7 @@ impl Aws {
         let mut sdk = SdkConfig::builder()
             .behavior_version(super::behavior_version())
             .region(Region::new(region.to_owned()))
-            .http_client(self.network.sdk_client.clone())
+            .http_client(self.http.for_sdk())
             .credentials_provider(self.keys_of(signer))
             .identity_cache(IdentityCache::no_cache())
             .retry_config(RetryConfig::disabled())
@@ -124,11 +143,7 @@ pub async fn domain_of(region: &str, is_dual_stack: bool) -> Result<String, AwsE
     Ok(url.trim_start_matches("https://ecs.").to_owned())
 }
 
-pub(super) async fn ecs_url(
-    region: &str,
-    is_dual_stack: bool,
-    is_fips: bool,
-) -> Result<String, AwsError> {
+async fn ecs_url(region: &str, is_dual_stack: bool, is_fips: bool) -> Result<String, AwsError> {
     let params = Params::builder().region(region).use_dual_stack(is_dual_stack).use_fips(is_fips);
     let resolve = async { DefaultResolver::new().resolve_endpoint(&params.build()?).await };
     let endpoint = resolve.await.map_err(|error| AwsError::Unreachable("The region", error))?;

@@ -7,15 +7,11 @@ use aws_sigv4::http_request::{SignableBody, SignableRequest};
 use bytes::Bytes;
 use http::header::{HOST, USER_AGENT};
 use http::{Method, Request, Response, Uri};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
-use hyper_util::rt::TokioIo;
 
 use super::access::{CALL_DEADLINE, domain_of, signature};
+use super::client::{HttpError, LARGEST_REPLY};
 use super::{Aws, AwsError, Signer};
 use crate::base::version;
-
-/// Environment files and FireLens configurations are a few KiB.
-const LARGEST_REPLY: usize = 4 << 20;
 
 pub struct Call<'a> {
     /// As people write it, such as `S3`.
@@ -60,11 +56,9 @@ impl Aws {
             ));
         }
         let reply = tokio::time::timeout(CALL_DEADLINE, self.exchange(signer, call)).await;
-        reply.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
-            match error.is::<LengthLimitError>() {
-                true => AwsError::TooLarge(LARGEST_REPLY),
-                false => AwsError::Unreachable(service, error),
-            }
+        reply.unwrap_or_else(|late| Err(late.into())).map_err(|error| match error.downcast_ref() {
+            Some(HttpError::TooLarge) => AwsError::TooLarge(LARGEST_REPLY),
+            _ => AwsError::Unreachable(service, error),
         })
     }
 
@@ -78,7 +72,10 @@ impl Aws {
     ) -> AwsError {
         let status = reply.status().as_u16();
         let code = if code.is_empty() { format!("HTTP {status}") } else { code.to_owned() };
-        self.noted(signer, AwsError::Refused { status, code, message, request_id: None }).await
+        let mut ids = ["x-amzn-requestid", "x-amz-request-id"].into_iter();
+        let request_id =
+            ids.find_map(|name| Some(reply.headers().get(name)?.to_str().ok()?.into()));
+        self.noted(signer, AwsError::Refused { status, code, message, request_id }).await
     }
 
     async fn exchange(&self, signer: &Signer, call: Call<'_>) -> Result<Response<Bytes>, BoxError> {
@@ -90,22 +87,12 @@ impl Aws {
         let keys = self.keys_of(signer).provide_credentials().await?;
         let signed = signature(keys, call.region, &call.service.to_lowercase(), signable)?;
 
-        let request = Request::builder()
-            .method(call.method)
-            .uri(uri.path())
-            .header(USER_AGENT, version::banner());
+        let request =
+            Request::builder().method(call.method).uri(&uri).header(USER_AGENT, version::banner());
         let request = headers().fold(request, |request, (name, value)| request.header(name, value));
-        let mut request = request.body(Full::new(Bytes::from(call.body)))?;
+        let mut request = request.body(call.body.into())?;
         signed.apply_to_request_http1x(&mut request);
 
-        let stream = TokioIo::new(self.network.connect(&uri).await?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        // It ends when the sender and the reply have been dropped.
-        tokio::spawn(connection);
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        Ok(Response::from_parts(
-            head,
-            Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes(),
-        ))
+        Ok(self.http.send(request).await?)
     }
 }

@@ -15,7 +15,7 @@ use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::{Imds, Network};
+use super::{Http, Imds};
 use crate::config;
 
 /// Credentials are fetched again this long before they expire.
@@ -35,16 +35,11 @@ struct Inner {
 }
 
 impl InstanceCredentials {
-    pub fn new(
-        config: &config::Aws,
-        region: &str,
-        network: &Network,
-        imds: Option<Arc<Imds>>,
-    ) -> Self {
+    pub fn new(config: &config::Aws, region: &str, http: &Http, imds: Option<Arc<Imds>>) -> Self {
         let sdk = ProviderConfig::without_region()
             .with_behavior_version(Some(super::behavior_version()))
             .with_region(Some(aws_config::Region::new(region.to_owned())))
-            .with_http_client(network.sdk_client.clone());
+            .with_http_client(http.for_sdk());
         Self(Arc::new(Inner { config: config.clone(), sdk, imds, cached: Mutex::new(None) }))
     }
 
@@ -57,7 +52,7 @@ impl InstanceCredentials {
         }
         let credentials = match self.0.fetch().await {
             Ok(fresh) => fresh,
-            // Through an outage of their source, the old ones serve until AWS refuses them.
+            // Through an outage of their source, the old ones may still serve.
             Err(error) => cached.take().ok_or(error)?.0,
         };
         let left =
@@ -71,9 +66,12 @@ impl InstanceCredentials {
         self.0.cached.try_lock().ok()?.as_ref()?.0.expiry()?.try_into().ok()
     }
 
-    /// Forgets the credentials and the IMDS token that they came by.
+    /// Has the next caller fetch anew, with a new IMDS token. If that fails the old keys go on
+    /// serving, since a refusal need not have been their fault.
     pub async fn invalidate(&self) {
-        *self.0.cached.lock().await = None;
+        if let Some((_, refresh_at)) = &mut *self.0.cached.lock().await {
+            *refresh_at = Instant::now();
+        }
         self.0.imds.iter().for_each(|imds| imds.drop_token());
     }
 }

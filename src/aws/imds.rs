@@ -7,6 +7,7 @@ use aws_config::imds;
 use aws_config::provider_config::ProviderConfig;
 use aws_sdk_ecs::config::SharedHttpClient;
 
+use super::{Http, Network};
 use crate::base::with_causes;
 
 #[derive(Debug, thiserror::Error)]
@@ -21,7 +22,6 @@ pub enum ImdsError {
 
 pub struct Imds {
     endpoint: String,
-    /// Plain HTTP and never through a proxy.
     http: SharedHttpClient,
     client: Mutex<Option<imds::Client>>,
 }
@@ -30,7 +30,7 @@ impl Imds {
     pub fn new(endpoint: &str) -> Self {
         Self {
             endpoint: endpoint.to_owned(),
-            http: aws_smithy_http_client::Builder::new().build_http(),
+            http: Http::new(Network::plain().into()).for_sdk(),
             client: Mutex::new(None),
         }
     }

@@ -3,6 +3,7 @@
 
 mod access;
 mod by_hand;
+mod client;
 mod credentials;
 mod ec2;
 mod ecr;
@@ -18,6 +19,7 @@ mod ssm;
 mod websocket;
 
 pub use access::{Aws, Signer, domain_of};
+use client::Http;
 use credentials::InstanceCredentials;
 pub use ecs::{Ecs, Endpoints, Protection, ProtectionChange, Registered, Registration};
 pub use error::AwsError;

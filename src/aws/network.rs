@@ -1,73 +1,119 @@
-//! How AWS is reached: trusted roots and the proxy, for the SDK and the websockets alike.
+//! How a connection to AWS is made: trusted roots and the proxy, for calls and websockets alike.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use aws_sdk_ecs::config::SharedHttpClient;
-use aws_smithy_http_client::proxy::ProxyConfig;
-use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
-use aws_smithy_http_client::{Builder, Connector};
 use http::Uri;
 use hyper_util::client::legacy::connect::{HttpConnector, proxy::Tunnel};
-use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use rustls::RootCertStore;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tower_service::Service;
 
-use super::roots::Roots;
+use super::roots;
 use crate::config::{self, Proxy};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+/// A server may close a connection on which nothing is asked.
+const UNUSED_FOR: Duration = Duration::from_secs(2);
 
 pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
 
 pub struct Network {
-    proxy: Option<Proxy>,
+    proxy: Option<Matcher>,
     tls: TlsConnector,
-    /// One for all services, so that they share its connections.
-    pub(super) sdk_client: SharedHttpClient,
+    ahead: Mutex<Option<Ahead>>,
+}
+
+/// A connection that was begun before anybody needed it.
+struct Ahead {
+    url: Uri,
+    attempt: JoinHandle<io::Result<Box<dyn Connection>>>,
 }
 
 impl Network {
     pub fn new(config: &config::Aws) -> Self {
-        let Roots { store, pem } = Roots::load(config.ca_bundle.as_deref());
+        Self::with(config.proxy.as_ref(), roots::load(config.ca_bundle.as_deref()))
+    }
+
+    /// Never through a proxy, and trusting nobody.
+    pub fn plain() -> Self {
+        Self::with(None, RootCertStore::empty())
+    }
+
+    pub(super) fn with(proxy: Option<&Proxy>, roots: RootCertStore) -> Self {
         let tls = rustls::ClientConfig::builder_with_provider(
             rustls::crypto::aws_lc_rs::default_provider().into(),
         )
         .with_safe_default_protocol_versions()
         .expect("the provider has TLS 1.2 and 1.3")
-        .with_root_certificates(store)
+        .with_root_certificates(roots)
         .with_no_client_auth();
-        Self {
-            proxy: config.proxy.clone(),
-            tls: Arc::new(tls).into(),
-            sdk_client: sdk_client(config.proxy.as_ref(), pem),
-        }
+        let proxy =
+            proxy.map(|proxy| Matcher::builder().all(proxy.url.expose()).no(&proxy.bypass).build());
+        Self { proxy, tls: Arc::new(tls).into(), ahead: Mutex::new(None) }
     }
 
     /// A connection to an `http` or `https` URL's host.
     pub(super) async fn connect(&self, url: &Uri) -> io::Result<Box<dyn Connection>> {
-        let secure = url.scheme_str() == Some("https");
-        let host = url.host().unwrap_or_default();
-        let port = url.port_u16().unwrap_or(if secure { 443 } else { 80 });
-        let target: Uri = format!("http://{host}:{port}").parse().map_err(io::Error::other)?;
+        match self.take_ahead(url) {
+            Some(ahead) => ahead.attempt.await?,
+            None => self.connect_anew(url).await,
+        }
+    }
 
-        let mut direct = HttpConnector::new();
-        direct.set_nodelay(true);
-        direct.set_keepalive(Some(Duration::from_secs(30)));
-        let matcher =
-            |proxy: &Proxy| Matcher::builder().all(proxy.url.expose()).no(&proxy.bypass).build();
-        let tcp = match self.proxy.as_ref().and_then(|proxy| matcher(proxy).intercept(&target)) {
+    /// Begins the connection that [`Network::connect`] gives next for that host, if it is asked soon.
+    pub(super) fn connect_ahead(self: &Arc<Self>, url: Uri) {
+        let (network, to) = (self.clone(), url.clone());
+        let attempt = tokio::spawn(async move { network.connect_anew(&to).await });
+        *self.ahead.lock().expect("panics abort") = Some(Ahead { url: url.clone(), attempt });
+        let network = self.clone();
+        tokio::spawn(async move {
+            sleep(UNUSED_FOR).await;
+            network.take_ahead(&url).inspect(|unused| unused.attempt.abort());
+        });
+    }
+
+    /// The proxy that takes a request without TLS as it is. All others go through a tunnel.
+    pub(super) fn forwarder(&self, url: &Uri) -> Option<Intercept> {
+        self.proxy.as_ref().filter(|_| !is_secure(url))?.intercept(url)
+    }
+
+    pub(super) async fn connect_to_proxy(proxy: &Intercept) -> io::Result<Box<dyn Connection>> {
+        let tcp = direct().call(proxy.uri().clone()).await.map_err(io::Error::other)?;
+        Ok(Box::new(tcp.into_inner()))
+    }
+
+    fn take_ahead(&self, url: &Uri) -> Option<Ahead> {
+        self.ahead.lock().expect("panics abort").take_if(|ahead| {
+            (ahead.url.scheme(), ahead.url.authority()) == (url.scheme(), url.authority())
+        })
+    }
+
+    async fn connect_anew(&self, url: &Uri) -> io::Result<Box<dyn Connection>> {
+        timeout(DEADLINE, self.open(url)).await?
+    }
+
+    async fn open(&self, url: &Uri) -> io::Result<Box<dyn Connection>> {
+        let host = url.host().unwrap_or_default();
+        let port = url.port_u16().unwrap_or(if is_secure(url) { 443 } else { 80 });
+        let target: Uri = format!("http://{host}:{port}").parse().map_err(io::Error::other)?;
+        let tcp = match self.proxy.as_ref().and_then(|proxy| proxy.intercept(&target)) {
             Some(proxy) => {
-                let tunnel = Tunnel::new(proxy.uri().clone(), direct);
+                let tunnel = Tunnel::new(proxy.uri().clone(), direct());
                 let mut tunnel =
                     proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
                 tunnel.call(target).await.map_err(io::Error::other)?
             }
-            None => direct.call(target).await.map_err(io::Error::other)?,
+            None => direct().call(target).await.map_err(io::Error::other)?,
         };
-        if !secure {
+        if !is_secure(url) {
             return Ok(Box::new(tcp.into_inner()));
         }
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
@@ -76,20 +122,13 @@ impl Network {
     }
 }
 
-fn sdk_client(proxy: Option<&Proxy>, roots: String) -> SharedHttpClient {
-    let proxy = proxy
-        .and_then(|proxy| Some(ProxyConfig::all(proxy.url.expose()).ok()?.no_proxy(&proxy.bypass)));
-    let roots = TrustStore::empty().with_pem_certificate(roots);
-    let context = TlsContext::builder().with_trust_store(roots).build().unwrap_or_default();
-    // The plain builder has no way to set a proxy.
-    Builder::new().build_with_connector_fn(move |settings, components| {
-        let mut connector = Connector::builder();
-        connector.set_connector_settings(settings.cloned());
-        connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
-        connector.set_proxy_config(proxy.clone());
-        connector
-            .tls_provider(tls::Provider::Rustls(CryptoMode::AwsLc))
-            .tls_context(context.clone())
-            .build()
-    })
+fn is_secure(url: &Uri) -> bool {
+    url.scheme_str() == Some("https")
+}
+
+fn direct() -> HttpConnector {
+    let mut direct = HttpConnector::new();
+    direct.set_nodelay(true);
+    direct.set_keepalive(Some(Duration::from_secs(30)));
+    direct
 }

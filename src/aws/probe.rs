@@ -2,16 +2,15 @@
 
 use std::io;
 
-use bytes::Bytes;
-use http::{Uri, header};
-use http_body_util::Empty;
-use hyper_util::rt::TokioIo;
+use aws_sdk_ecs::error::BoxError;
+use aws_smithy_types::body::SdkBody;
+use http::header;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 use rustls::CertificateError;
 
-use super::access::ecs_url;
-use super::{Aws, AwsError};
+use super::Aws;
+use super::client::HttpError;
 use crate::base::version;
 
 #[derive(Debug, thiserror::Error)]
@@ -19,54 +18,46 @@ pub enum ProbeError {
     #[error("it is not a URL")]
     BadUrl(#[from] http::Error),
     #[error(transparent)]
-    Connect(io::Error),
+    Connect(BoxError),
     #[error("its certificate is not trusted")]
-    Untrusted(#[source] io::Error),
+    Untrusted(#[source] BoxError),
     /// AWS renews its certificates in good time, so this says more about the host's clock.
     #[error("its certificate is not valid at this host's time")]
-    OutOfDate(#[source] io::Error),
+    OutOfDate(#[source] BoxError),
     #[error("it gave no answer")]
-    Http(#[from] hyper::Error),
+    Http(#[source] BoxError),
 }
 
-impl From<io::Error> for ProbeError {
-    fn from(error: io::Error) -> Self {
+impl From<HttpError> for ProbeError {
+    fn from(error: HttpError) -> Self {
+        match error.in_connecting().map(Self::kind_of) {
+            Some(kind) => kind(error.into()),
+            None => Self::Http(error.into()),
+        }
+    }
+}
+
+impl ProbeError {
+    fn kind_of(error: &io::Error) -> fn(BoxError) -> Self {
         use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(
                 Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. },
-            )) => Self::OutOfDate(error),
-            Some(rustls::Error::InvalidCertificate(_)) => Self::Untrusted(error),
-            _ => Self::Connect(error),
+            )) => Self::OutOfDate,
+            Some(rustls::Error::InvalidCertificate(_)) => Self::Untrusted,
+            _ => Self::Connect,
         }
     }
 }
 
 impl Aws {
-    /// Where calls to ECS go.
-    pub async fn ecs_url(&self) -> Result<String, AwsError> {
-        match &self.config.endpoints.ecs {
-            Some(chosen) => Ok(chosen.clone()),
-            None => ecs_url(&self.region, self.config.use_dual_stack, self.config.use_fips).await,
-        }
-    }
-
     /// Any answer will do, whatever its status. Returns the server's time, if it tells it.
     pub async fn probe(&self, endpoint: &str) -> Result<Option<Timestamp>, ProbeError> {
         let url = format!("{}/ping", endpoint.trim_end_matches('/'));
-        let url = Uri::try_from(url).map_err(http::Error::from)?;
-        let request = http::Request::get(url.path())
-            .header(header::HOST, url.authority().map_or("", |authority| authority.as_str()))
-            .header(header::USER_AGENT, version::banner())
-            .body(Empty::<Bytes>::new())?;
-        let stream = TokioIo::new(self.network.connect(&url).await?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        let date = async move {
-            let reply = sender.send_request(request).await?;
-            let date = reply.headers().get(header::DATE);
-            Ok(date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok()))
-        };
-        tokio::join!(date, connection).0
+        let request = http::Request::get(url).header(header::USER_AGENT, version::banner());
+        let reply = self.http.send(request.body(SdkBody::empty())?).await?;
+        let date = reply.headers().get(header::DATE);
+        Ok(date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok()))
     }
 }
 
@@ -78,7 +69,8 @@ mod tests {
     fn a_certificate_that_is_out_of_date_is_told_from_one_that_is_untrusted() {
         let refused = |why| {
             let error = rustls::Error::InvalidCertificate(why);
-            ProbeError::from(io::Error::new(io::ErrorKind::InvalidData, error))
+            let error = io::Error::new(io::ErrorKind::InvalidData, error);
+            ProbeError::kind_of(&error)(error.into())
         };
         assert!(matches!(refused(CertificateError::NotValidYet), ProbeError::OutOfDate(_)));
         assert!(matches!(refused(CertificateError::UnknownIssuer), ProbeError::Untrusted(_)));

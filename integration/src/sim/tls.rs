@@ -39,7 +39,7 @@ fn authority_and_server(
     let certificate =
         CertificateParams::new([&[DNS_NAME.into(), "127.0.0.1".into()], names].concat())?
             .signed_by(&key, &authority)?;
-    let config =
+    let mut config =
         ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -47,5 +47,7 @@ fn authority_and_server(
                 vec![certificate.into()],
                 PrivateKeyDer::Pkcs8(key.serialize_der().into()),
             )?;
+    // At AWS the API and the websockets have a host each, so none resumes another's session.
+    config.send_tls13_tickets = 0;
     Ok((authority.pem(), Arc::new(config).into()))
 }
