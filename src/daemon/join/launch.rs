@@ -1,0 +1,126 @@
+//! Starting the loops that do the agent's work.
+
+use tokio::sync::mpsc;
+
+use super::{Join, Reach};
+use crate::config::{Config, Telemetry};
+use crate::control::{Acs, Attachments, Outbox, Tcs, auto_scaling};
+use crate::daemon::power_off;
+use crate::daemon::takeover::Adoption;
+use crate::engine::{self, Engine};
+use crate::hub::{Order, Topic};
+use crate::identity::Identity;
+use crate::store::{Contents, Outgoing, Takeover};
+use crate::task::{Capacity, Task};
+
+/// The control plane's ends of its lines to the engine.
+pub(super) struct Lines {
+    orders: mpsc::UnboundedSender<Order>,
+    outgoing: mpsc::UnboundedReceiver<Outgoing>,
+}
+
+impl Join<'_> {
+    pub(super) async fn adopt(
+        &mut self,
+        takeover: Takeover,
+        tasks: &mut [Task],
+        config: &Config,
+        reach: &Reach,
+    ) {
+        let adoption = Adoption {
+            docker: reach.docker.clone(),
+            features: reach.features.clone(),
+            store: self.store.clone(),
+            hub: self.hub.clone(),
+            data_dir: config.host.data_dir.clone(),
+        };
+        let listed = adoption.find_containers(tasks).await;
+        self.loops.spawn(adoption.finish(listed, takeover.images));
+    }
+
+    pub(super) async fn start_engine(
+        &mut self,
+        config: &Config,
+        reach: &Reach,
+        identity: &Identity,
+        capacity: Capacity,
+        contents: &mut Contents,
+    ) -> Lines {
+        let (outbox, outgoing) = mpsc::unbounded_channel();
+        self.hub.metrics.outbox_depth.set(contents.outbox.len() as i64);
+        contents.outbox.drain(..).for_each(|report| outbox.send(report).unwrap_or_default());
+        let (orders, orders_received) = mpsc::unbounded_channel();
+        self.loops.spawn(power_off::serve(
+            self.hub.clone(),
+            self.store.clone(),
+            orders.clone(),
+            config.tasks.stop_timeout,
+        ));
+        let parts = engine::Parts {
+            config: config.tasks.clone(),
+            identity: identity.clone(),
+            docker: reach.docker.clone(),
+            store: self.store.clone(),
+            vault: self.vault.clone(),
+            hub: self.hub.clone(),
+            features: reach.features.clone(),
+            outbox,
+        };
+        let tasks = std::mem::take(&mut contents.tasks);
+        let engine = Engine::start(parts, capacity, tasks, contents.needs_recovery).await;
+        self.loops.spawn(engine.run(orders_received));
+        let features = reach.features.clone();
+        self.loops.spawn(async move { features.serve().await });
+        let Telemetry { sample_every, metrics, .. } = config.telemetry;
+        let pulse = self.hub.pulses.enrol("the sampling of containers");
+        self.loops.spawn(self.stats.clone().sweep_every(sample_every, metrics, pulse));
+        Lines { orders, outgoing }
+    }
+
+    pub(super) fn start_control(
+        self,
+        config: &Config,
+        reach: Reach,
+        identity: Identity,
+        Lines { orders, outgoing }: Lines,
+        contents: Contents,
+    ) {
+        let Self { hub, store, stats, loops, .. } = self;
+        let Reach { imds, aws, ecs, docker, features } = reach;
+        loops.spawn(
+            Outbox::new(ecs.clone(), identity.cluster.clone(), store.clone(), hub.clone())
+                .run(outgoing),
+        );
+        if let Some(imds) = imds {
+            loops.spawn(auto_scaling::drain_on_notice(
+                config.boot.clone(),
+                imds,
+                ecs.clone(),
+                identity.clone(),
+                hub.clone(),
+            ));
+        }
+        let (expect, expected) = mpsc::unbounded_channel();
+        let watcher = Attachments {
+            ecs: ecs.clone(),
+            identity: identity.clone(),
+            features: features.clone(),
+            store: store.clone(),
+            hub: hub.clone(),
+        };
+        loops.spawn(watcher.run(contents.attachments, expected));
+        hub.status.set(Topic::Link, "Waiting for the connection to ECS");
+        let acs = Acs {
+            identity: identity.clone(),
+            ecs: ecs.clone(),
+            aws: aws.clone(),
+            docker: docker.clone(),
+            hub: hub.clone(),
+        };
+        loops.spawn(acs.run(orders, expect, store, contents.manifest_timeline));
+        let config = config.telemetry;
+        if config.metrics || config.health {
+            loops.spawn(Tcs { config, identity, ecs, aws, docker, features, stats, hub }.run());
+        }
+    }
+}

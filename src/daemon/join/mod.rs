@@ -1,0 +1,158 @@
+//! The second half of start-up: from the instance metadata to a connection with ECS.
+
+mod launch;
+mod settle;
+
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+
+use super::crashes::Crashes;
+use super::settings::Settings;
+use super::{Fatal, docker, standing};
+use crate::aws::{Aws, Ecs, Imds};
+use crate::config::Config;
+use crate::control::{Registrar, auto_scaling, capabilities};
+use crate::docker::Docker;
+use crate::features::{Features, Surroundings};
+use crate::hub::{Hub, Outage, Topic};
+use crate::identity::{Identity, Placement};
+use crate::operator::Reached;
+use crate::stats::Stats;
+use crate::store::{Contents, Store};
+use crate::systemd::Manager;
+use crate::vault::Vault;
+use crate::{machine, net};
+
+pub struct Join<'a> {
+    pub hub: Hub,
+    pub store: Store,
+    pub vault: Vault,
+    pub stats: Stats,
+    pub reached: Reached,
+    pub systemd: Manager,
+    pub crashes: Crashes,
+    /// User data is still running, and may yet change the settings.
+    pub is_early: bool,
+    pub loops: &'a mut JoinSet<()>,
+}
+
+/// The systems outside, once each has been reached.
+struct Reach {
+    imds: Option<Arc<Imds>>,
+    aws: Aws,
+    ecs: Ecs,
+    docker: Docker,
+    features: Arc<Features>,
+}
+
+impl Join<'_> {
+    pub async fn run(mut self, settings: Settings, mut contents: Contents) -> Result<(), Fatal> {
+        let imds = settings.config.aws.imds_endpoint.as_deref().map(Imds::new).map(Arc::new);
+        let head_start = docker::HeadStart::begin(&settings.config.host.docker, &self.systemd);
+        let (config, metadata) = self.settle_config(settings, imds.as_deref(), &contents).await?;
+        let placement = metadata.placement.clone();
+        let aws = Aws::new(&config.aws, &placement.region, imds.clone());
+        let detailed_os = config.instance.detailed_os.clone().unwrap_or_else(machine::detailed_os);
+        let ecs = Ecs::new(&aws, &detailed_os);
+        drop(self.reached.ecs.set(ecs.clone()));
+        let takeover = contents.takeover.take();
+        let mut contents = self.settle_identity(contents, &config, &placement, &ecs).await;
+        let saved = contents.identity.take();
+        if saved.is_none() {
+            self.check_data_source(&metadata)?;
+        }
+        if let Some(imds) = &imds
+            && config.boot.wait_in_warm_pool
+            && !saved.as_ref().is_some_and(standing::is_registered_since_boot)
+        {
+            auto_scaling::until_in_service(imds, &self.hub.status).await;
+        }
+
+        // While Docker answers. A crash loop must not reach ECS even with a handshake.
+        if Crashes::lately() == 0 {
+            tokio::spawn(aws.clone().prepare_for_ecs());
+        }
+        let reach = self.reach_docker(head_start, &config, &placement, imds, aws, ecs).await?;
+        if let Some(takeover) = takeover {
+            self.adopt(takeover, &mut contents.tasks, &config, &reach).await;
+        }
+        let capacity =
+            machine::capacity(&config, net::ports::ephemeral_range(), &reach.features.gpus());
+        let registrar = Registrar {
+            capabilities: capabilities(&config, &reach.docker.daemon(), &reach.features),
+            attributes: reach.features.attributes(),
+            config: config.instance.clone(),
+            capacity: capacity.clone(),
+            ecs: reach.ecs.clone(),
+            aws: reach.aws.clone(),
+            status: self.hub.status.clone(),
+            imds: reach.imds.clone(),
+            placement,
+            detailed_os,
+        };
+
+        // A host that is already registered looks after its tasks without waiting for ECS.
+        let mut identity = match &saved {
+            Some(saved) => saved.clone(),
+            None => self.register(&registrar, None).await?,
+        };
+        let lines = self.start_engine(&config, &reach, &identity, capacity, &mut contents).await;
+        if saved.is_some() {
+            identity = self.register(&registrar, saved.as_ref()).await?;
+        }
+        self.start_control(&config, reach, identity, lines, contents);
+        Ok(())
+    }
+
+    async fn reach_docker(
+        &self,
+        head_start: docker::HeadStart,
+        config: &Config,
+        placement: &Placement,
+        imds: Option<Arc<Imds>>,
+        aws: Aws,
+        ecs: Ecs,
+    ) -> Result<Reach, Fatal> {
+        let Self { systemd, hub, vault, .. } = self;
+        let outage = self.waiting_for("Docker");
+        let docker = match head_start.connection_to(&config.host.docker).await {
+            Some(docker) => docker,
+            None => outage.wait_out(|| docker::connect(&config.host.docker, systemd)).await,
+        };
+        drop(self.reached.docker.set(docker.clone()));
+        let host = Surroundings {
+            config,
+            placement,
+            docker: &docker,
+            systemd,
+            aws: &aws,
+            ecs: &ecs,
+            imds: imds.as_ref(),
+            vault,
+            hub,
+        };
+        let features = self.waiting_for("Docker").wait_out(|| Features::detect(&host)).await?;
+        Ok(Reach { imds, aws, ecs, docker, features: features.into() })
+    }
+
+    async fn register(
+        &self,
+        registrar: &Registrar,
+        saved: Option<&Identity>,
+    ) -> Result<Identity, Fatal> {
+        self.crashes.hold_back(&self.hub.status).await;
+        let identity = registrar.register(saved).await?;
+        if saved.is_none() && self.is_early {
+            standing::note_early_attributes(&registrar.config);
+        }
+        self.hub.disk_outage().wait_out(|| self.store.save_identity(&identity)).await;
+        standing::publish_registered(&identity, &self.hub);
+        Ok(identity)
+    }
+
+    fn waiting_for(&self, what: &'static str) -> Outage {
+        self.hub.status.set(Topic::Link, format!("Waiting for {what}"));
+        Outage::new(&self.hub.status, Topic::Link, what, Outage::NEARBY)
+    }
+}

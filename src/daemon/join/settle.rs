@@ -1,0 +1,109 @@
+//! Which settings the agent goes on with, and whether it is still the instance that it was.
+
+use std::path::Path;
+
+use super::Join;
+use crate::aws::{Ecs, Imds};
+use crate::base::with_causes;
+use crate::boot;
+use crate::config::{Config, Wish};
+use crate::daemon::Fatal;
+use crate::daemon::placement::{self, Metadata};
+use crate::daemon::settings::Settings;
+use crate::daemon::standing::{self, Standing};
+use crate::hub::Topic;
+use crate::identity::Placement;
+use crate::logs::id;
+use crate::store::Contents;
+
+impl Join<'_> {
+    pub(super) fn check_data_source(&self, metadata: &Metadata) -> Result<(), Fatal> {
+        let Some(instance_id) = &metadata.placement.ec2_instance_id else { return Ok(()) };
+        let is_for_cloud_init = metadata.has_user_data_for_cloud_init();
+        Ok(boot::check_data_source(Path::new("/"), instance_id, !self.is_early, is_for_cloud_init)?)
+    }
+
+    /// User data is the last source of settings, and may be the only one that names the cluster.
+    pub(super) async fn settle_config(
+        &self,
+        settings: Settings,
+        imds: Option<&Imds>,
+        contents: &Contents,
+    ) -> Result<(Config, Metadata), Fatal> {
+        let registered =
+            contents.identity.as_ref().filter(|saved| standing::is_registered_since_boot(saved));
+        let mut metadata = match imds {
+            Some(imds) => {
+                self.waiting_for("the instance metadata service")
+                    .wait_out(|| placement::ask_or_recall(imds, registered))
+                    .await
+            }
+            None => Metadata::default(),
+        };
+        let settings = settings.with_user_data(&metadata.user_data);
+        let has_live_tasks = standing::has_live_tasks(contents);
+        let mut config = settings.or_last_good(has_live_tasks, &self.hub.status)?.adopt();
+        // Like a broken file, a feature that cannot be had is no reason to take live tasks' credentials away.
+        for wish in [&mut config.cgroups.task_limits, &mut config.awsvpc.wish] {
+            if has_live_tasks && *wish == Wish::Required {
+                *wish = Wish::WhereAvailable;
+            }
+        }
+        let own_region = imds.map(|_| &metadata.placement.region);
+        metadata.placement.region = placement::region(&config.aws, own_region).unwrap_or_default();
+        Ok((config, metadata))
+    }
+
+    /// Returns the state to go on with, which is empty if the host must register anew.
+    pub(super) async fn settle_identity(
+        &self,
+        mut contents: Contents,
+        config: &Config,
+        placement: &Placement,
+        ecs: &Ecs,
+    ) -> Contents {
+        let has_live_tasks = standing::has_live_tasks(&contents);
+        let Some(saved) = &mut contents.identity else { return contents };
+        let standing = standing::of(saved, placement, &config.instance, has_live_tasks);
+        if !self.is_early {
+            standing::forget_early_attributes();
+        }
+        match standing {
+            Standing::Unchanged => {
+                saved.cluster = config.instance.cluster.as_ref().unwrap_or(&saved.cluster).clone();
+                return contents;
+            }
+            Standing::Held => {
+                let text = format!(
+                    "Staying in cluster {} for its live tasks; stop them and restart the agent to move",
+                    saved.cluster
+                );
+                tracing::error!(
+                    message_id = id::SETTINGS_HELD,
+                    "The cluster or the attributes have changed. {text}"
+                );
+                self.hub.status.set(Topic::Config, text);
+                return contents;
+            }
+            Standing::Copied => tracing::warn!(
+                "The saved state is another EC2 instance's, so this one registers anew"
+            ),
+            Standing::Moving => {
+                tracing::warn!(
+                    "The cluster or the attributes have changed, so this host registers anew"
+                );
+                if let Err(error) = ecs.deregister(&saved.cluster, &saved.instance_arn).await {
+                    tracing::warn!(
+                        "Cannot deregister {}, so it stays listed: {}",
+                        saved.instance_arn,
+                        with_causes(&error)
+                    );
+                }
+            }
+        }
+        let aside = self.hub.disk_outage().wait_out(|| self.store.start_over()).await;
+        tracing::info!("The old state was set aside as {}", aside.display());
+        self.hub.board.clear();
+        Contents::default()
+    }
+}
