@@ -4,6 +4,7 @@ pub mod firewall;
 pub mod host_routes;
 mod links;
 mod namespace;
+mod neighbours;
 mod netlink;
 pub mod ports;
 mod routing;

@@ -4,12 +4,15 @@
 //! veth pair is named after the task's address, so the kernel refuses a second taker, and frees the
 //! address when the task's namespace goes. The task's end has the address in its MAC.
 //! Tasks that upstream connected have links of other names, and only their records hold their addresses.
+//!
+//! Docker lets a container forge frames. So nothing here is learnt from a frame, and none passes
+//! from task to task: otherwise one could take another's address, or read the ids in its requests.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use ipnet::{IpNet, Ipv4Net};
 use rustix::io::Errno;
+use tokio::sync::Mutex;
 
 use crate::config::TASK_ADDRESS;
 use crate::net::{Link, NetError, Netlink, NewLink, Target};
@@ -33,7 +36,8 @@ pub enum BridgeError {
 #[derive(Default)]
 pub struct Bridge {
     /// Moves on through the subnet, so that an address just freed is not used again at once.
-    cursor: AtomicU32,
+    /// Its lock keeps one task from unpinning an address that another is taking.
+    cursor: Mutex<u32>,
 }
 
 impl Bridge {
@@ -45,13 +49,17 @@ impl Bridge {
         known: &[Ipv4Addr],
         more_routes: &[Ipv4Net],
     ) -> Result<Ipv4Addr, BridgeError> {
+        let bridge = ensure_bridge(host).await?;
         let address = match earlier_lease(host, task).await? {
             Some(address) => address,
             None => {
                 disconnect(task).await?;
-                self.plug_in(host, task, known).await?
+                self.plug_in(host, &bridge, task, known).await?
             }
         };
+        host.confine_port(&host.link(&host_end(address)).await?, mac_for(address)).await?;
+        host.pin_neighbour(&bridge, address, mac_for(address)).await?;
+
         let link = task.link(TASK_END).await?;
         task.bring_up(&link).await?;
         task.add_address(&link, in_subnet(address)).await?;
@@ -68,24 +76,40 @@ impl Bridge {
     async fn plug_in(
         &self,
         host: &Netlink,
+        bridge: &Link,
         task: &Netlink,
         known: &[Ipv4Addr],
     ) -> Result<Ipv4Addr, BridgeError> {
-        let bridge = ensure_bridge(host).await?;
+        let mut cursor = self.cursor.lock().await;
+        unpin_departed(host, bridge, known).await?;
         for _ in 0..TASK_ADDRESSES {
-            let number = 2 + self.cursor.fetch_add(1, Ordering::Relaxed) % TASK_ADDRESSES;
+            let number = 2 + *cursor;
+            *cursor = (*cursor + 1) % TASK_ADDRESSES;
             let address = Ipv4Addr::from_bits(SUBNET.network().to_bits() + number);
             if known.contains(&address) {
                 continue;
             }
             let task_end = NewLink { name: TASK_END, mac: mac_for(address), inside: task };
-            match host.add_veth(&host_end(address), &bridge, task_end).await {
+            match host.add_veth(&host_end(address), bridge, task_end).await {
                 Err(error) if error.is(Errno::EXIST) => {}
                 added => return Ok(added.map(|()| address)?),
             }
         }
         Err(BridgeError::Full)
     }
+}
+
+/// A pin outlasts its link, and before Linux 5.0 a thousand of them fill the host's neighbour table.
+async fn unpin_departed(host: &Netlink, bridge: &Link, known: &[Ipv4Addr]) -> Result<(), NetError> {
+    for address in host.pinned_neighbours(bridge).await? {
+        if SUBNET.contains(&address)
+            && !known.contains(&address)
+            && host.link_named(&host_end(address)).await?.is_none()
+        {
+            host.unpin_neighbour(bridge, address).await?;
+        }
+    }
+    Ok(())
 }
 
 /// A link that upstream left half set up is no lease: its other end has some other name.

@@ -9,6 +9,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use self::bridge::Bridge;
 use super::pause::{self, PauseError};
 use super::{Feature, FeatureError, Hook, NEW_PREFIX, Surroundings, done};
+use crate::base::version;
 use crate::config;
 use crate::docker::Docker;
 use crate::hub::Board;
@@ -106,8 +107,7 @@ impl Feature for Awsvpc {
     fn attributes(&self) -> Vec<(String, String)> {
         let plugins = ["cni-plugin-version"].into_iter();
         let plugins = plugins.chain(self.has_trunking.then_some("branch-cni-plugin-version"));
-        let version = concat!("ecsd-", env!("CARGO_PKG_VERSION"));
-        (plugins.map(|name| (format!("{NEW_PREFIX}{name}"), version.to_owned())))
+        (plugins.map(|name| (format!("{NEW_PREFIX}{name}"), version::BUILD.to_owned())))
             .chain([("ecs.vpc-id".into(), self.vpc_id.clone())])
             .chain([("ecs.subnet-id".into(), self.subnet_id.clone())])
             .collect()
