@@ -4,11 +4,12 @@ use ecsd_lab::{Host, Role, Task, wait};
 
 use crate::support::*;
 
-/// Upstream's rules, in the order in which `iptables -S` lists them.
+/// Upstream's rules and one against forged loopback senders, in the order in which `iptables -S` lists them.
 const RULES: &str = "\
 -A INPUT -i docker0 -p tcp -m tcp --dport 51678 -j ACCEPT
 -A INPUT ! -i lo -p tcp -m tcp --dport 51678 -j DROP
 -A INPUT ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
+-A INPUT -s 127.0.0.0/8 ! -i lo -j DROP
 -A PREROUTING -d 169.254.170.2/32 -p tcp -m tcp --dport 80 -j DNAT --to-destination 127.0.0.1:51679
 -A OUTPUT -d 169.254.170.2/32 -p tcp -m tcp --dport 80 -j REDIRECT --to-ports 51679";
 

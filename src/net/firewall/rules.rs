@@ -1,4 +1,4 @@
-//! Upstream's rules, and what it takes to get from a host's own rules to them.
+//! The agent's rules, and what it takes to get from a host's own rules to them.
 
 use std::fmt::Write;
 
@@ -41,12 +41,17 @@ fn rule_sets(family: Family, config: Option<Firewall>) -> Vec<RuleSet> {
         rules: vec![format!("INPUT ! -s 127.0.0.0/8 -d 127.0.0.0/8 {strangers} -j DROP")],
         is_wanted: config.is_some_and(|config| config.shield_loopback),
     };
+    // Upstream lacks this one. Without `rp_filter`, a datagram gets past the other by naming a
+    // loopback address as its sender.
+    let impostors =
+        RuleSet { rules: vec!["INPUT -s 127.0.0.0/8 ! -i lo -j DROP".into()], ..loopback };
     let redirect = |chain, target: String| RuleSet {
         table: "nat",
         rules: vec![format!("{chain} -d {TASK_ADDRESS}/32 -p tcp -m tcp --dport 80 -j {target}")],
         is_wanted: config.is_some(),
     };
     vec![
+        impostors,
         loopback,
         introspection,
         redirect("PREROUTING", format!("DNAT --to-destination 127.0.0.1:{TASK_PORT}")),
@@ -111,7 +116,7 @@ mod tests {
     #[test]
     fn rules_that_were_added_are_found_again() {
         let first = changes(Family::V4, ALL, "");
-        assert_eq!(first.added, 5);
+        assert_eq!(first.added, 6);
         assert_eq!(changes(Family::V4, ALL, &first.script.replace("-I", "-A")), Changes::default());
     }
 
