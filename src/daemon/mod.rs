@@ -130,17 +130,15 @@ impl Daemon {
         lookups: Lookups,
         stats: &Stats,
     ) -> Gate {
-        let pulses = &self.hub.pulses;
+        let hub = &self.hub;
         self.servers.serve(
             listeners.tasks,
             TaskServer::new(&config.host, &self.hub, lookups, stats.clone()),
-            pulses,
+            hub,
         );
         if config.host.prometheus {
             match systemd::listen_everywhere(PROMETHEUS_PORT) {
-                Ok(listeners) => {
-                    self.servers.serve(listeners, Prometheus(self.hub.clone()), pulses)
-                }
+                Ok(listeners) => self.servers.serve(listeners, Prometheus(self.hub.clone()), hub),
                 Err(error) => {
                     tracing::warn!("Going on without Prometheus metrics: {}", with_causes(&error))
                 }
@@ -152,8 +150,8 @@ impl Daemon {
         let (knocks, knocks_received) = mpsc::channel(WAITING_KNOCKS);
         self.servers.serve(
             listeners.introspection,
-            Introspection { hub: self.hub.clone(), knocks },
-            pulses,
+            Introspection::new(config.host.firewall, self.hub.clone(), knocks),
+            hub,
         );
         let (gatekeeper, released) = Gatekeeper::new(self.hub.clone(), self.systemd.clone());
         self.loops.spawn(gatekeeper.run(knocks_received));

@@ -5,24 +5,34 @@ use std::net::SocketAddr;
 use http::StatusCode;
 use jiff::Timestamp;
 
+use super::buckets::Buckets;
 use super::server::Request;
 use crate::base::clip;
-use crate::config::LogFile;
+use crate::config::{LogFile, RateLimit};
 use crate::hub::Board;
 use crate::logs::Appender;
-use crate::task::Role;
+use crate::task::{Role, TaskArn};
 use crate::vault::Grant;
 
 const LONGEST_FIELD: usize = 512;
+/// For each task. More would let a flood roll everyone else's lines out of the file.
+const THROTTLED_LINES: RateLimit = RateLimit { per_second: 1, burst: 10 };
 
 pub struct AuditLog {
     file: Option<Appender>,
     board: Board,
+    throttled: Buckets,
 }
 
 impl AuditLog {
     pub fn start(file: Option<LogFile>, board: Board) -> Self {
-        Self { file: file.map(Appender::start), board }
+        Self { file: file.map(Appender::start), board, throttled: Buckets::new(THROTTLED_LINES) }
+    }
+
+    pub fn record_throttled(&self, request: &Request, peer: SocketAddr, task: Option<&TaskArn>) {
+        if self.throttled.take(task) {
+            self.record(request, peer, StatusCode::TOO_MANY_REQUESTS, None);
+        }
     }
 
     /// `served` is the grant whose credentials went out, if any did.
@@ -34,17 +44,13 @@ impl AuditLog {
         served: Option<&Grant>,
     ) {
         let Some(file) = &self.file else { return };
-        // The id in the path is as good as the credentials themselves.
-        let path = Some(request.uri().path())
-            .filter(|path| !path.starts_with("/v2/credentials/"))
-            .unwrap_or("/v2/credentials");
+        let path = without_ids(request.uri().path());
         let agent = request
             .headers()
             .get(http::header::USER_AGENT)
             .map(|agent| String::from_utf8_lossy(agent.as_bytes()));
         // `{:?}` quotes and escapes, so a task cannot forge fields.
-        let (path, agent) =
-            (clip(path, LONGEST_FIELD), clip(agent.as_deref().unwrap_or_default(), LONGEST_FIELD));
+        let agent = clip(agent.as_deref().unwrap_or_default(), LONGEST_FIELD);
         let ending = match (served, self.board.identity()) {
             (Some(Grant { task, role, .. }), identity) => {
                 let event = if *role == Role::Execution {
@@ -66,4 +72,10 @@ impl AuditLog {
         );
         file.append(line);
     }
+}
+
+/// An id is as good as what it names, and the host's users and its log shippers read this file.
+fn without_ids(path: &str) -> &'static str {
+    let starts = ["/v2/credentials", "/v1/credentials", "/v2", "/v3", "/v4", "/api"];
+    starts.into_iter().find(|start| path.starts_with(start)).unwrap_or("/")
 }

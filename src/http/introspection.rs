@@ -1,6 +1,6 @@
 //! Port 51678: what the host and its tasks are, for scripts and monitors.
 
-use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::StatusCode;
@@ -8,32 +8,44 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
+use super::caller::Caller;
 use super::networks::{self, Network};
 use super::reply::{self, Reply, query_value};
 use super::server::{Answer, Handler, Request};
 use super::views;
-use crate::base::version;
+use crate::base::{Memo, version};
+use crate::config;
 use crate::hub::{Hub, Knock};
+use crate::net::firewall;
 use crate::task::{Container, PortMapping, ReportedStatus, Task};
 
 const SHORT_DOCKER_ID: usize = 12;
 const LONGEST_HOLD: Duration = Duration::from_mins(30);
 
 pub struct Introspection {
-    pub hub: Hub,
+    hub: Hub,
+    is_shielded: bool,
     /// To the boot gate, for as long as there is one.
-    pub knocks: mpsc::Sender<Knock>,
+    knocks: mpsc::Sender<Knock>,
+    /// The list of all tasks can run to megabytes, so callers share it until the board changes.
+    list: Mutex<(watch::Receiver<()>, Memo)>,
 }
 
 impl Handler for Introspection {
     /// Scripts take any answer on this port to mean that the host is registered.
     async fn admits(&self, stream: &TcpStream) -> bool {
+        let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else {
+            return false;
+        };
+        // The port opens before the agent has set its rules.
+        let came_early = !*self.hub.firewall_was_tried.borrow();
+        if came_early && self.is_shielded && !firewall::shield_admits(client.ip(), server.ip()) {
+            return false;
+        }
         self.hub.until_firewall().await;
-        if let (false, Ok(client), Ok(server)) =
-            (self.hub.board.is_registered(), stream.peer_addr(), stream.local_addr())
-        {
+        if !self.hub.board.is_registered() {
             let (hold, verdict) = oneshot::channel();
             if self.knocks.try_send(Knock { client, server, hold }).is_ok() && verdict.await.is_ok()
             {
@@ -45,9 +57,9 @@ impl Handler for Introspection {
         self.hub.board.is_registered()
     }
 
-    fn handle(&self, request: &Request, _: SocketAddr) -> Answer {
-        if let Some(redirect) = reply::redirect_if_slashes_doubled(request.uri()) {
-            return redirect.into();
+    fn handle(&self, request: &Request, _: &Caller) -> Answer {
+        if let Some(mended) = reply::with_single_slashes(request.uri()) {
+            return reply::redirect(&mended).into();
         }
         let reply = match request.uri().path() {
             "/v1/metadata" => self.metadata(),
@@ -63,6 +75,15 @@ impl Handler for Introspection {
 }
 
 impl Introspection {
+    pub fn new(config: config::Firewall, hub: Hub, knocks: mpsc::Sender<Knock>) -> Self {
+        Self {
+            is_shielded: config.shield_introspection,
+            list: Mutex::new((hub.board.changes(), Memo::default())),
+            hub,
+            knocks,
+        }
+    }
+
     fn metadata(&self) -> Reply {
         let identity = self.hub.board.identity();
         let (cluster, arn) = identity
@@ -75,20 +96,23 @@ impl Introspection {
         )
     }
 
-    fn tasks(&self, request: &Request) -> Reply {
+    fn all_tasks(&self, tasks: &[Arc<Task>]) -> Reply {
         #[derive(Serialize)]
         #[serde(rename_all = "PascalCase")]
         struct All<'a> {
             tasks: Vec<TaskView<'a>>,
         }
+        let (changes, list) = &mut *self.list.lock().expect("panics abort");
+        if changes.borrow_and_update().has_changed() {
+            *list = Memo::default();
+        }
+        reply::kept_json(list, || All { tasks: tasks.iter().map(|it| TaskView::of(it)).collect() })
+    }
+
+    fn tasks(&self, request: &Request) -> Reply {
         let mut tasks = self.hub.board.tasks();
         match (query_value(request.uri(), "taskarn"), query_value(request.uri(), "dockerid")) {
-            (None, None) => {
-                return reply::json(
-                    StatusCode::OK,
-                    &All { tasks: tasks.iter().map(|task| TaskView::of(task)).collect() },
-                );
-            }
+            (None, None) => return self.all_tasks(&tasks),
             (Some(_), Some(_)) => {
                 return reply::json(StatusCode::BAD_REQUEST, &TaskView::default());
             }
@@ -167,23 +191,7 @@ struct ContainerView<'a> {
 impl<'a> ContainerView<'a> {
     fn of(task: &'a Task, index: usize) -> Self {
         let (spec, container) = (&task.spec.containers[index], &task.containers[index]);
-        let mut ports = views::ports(task, index, false);
-        // In host and awsvpc mode nothing is published, and monitors find the ports here.
-        if ports.is_empty() {
-            ports.extend(
-                spec.ports.iter().filter(|mapping| !matches!(mapping, PortMapping::Range(..))).map(
-                    |mapping| views::Port {
-                        container_port: *mapping.container_ports().start(),
-                        protocol: mapping.protocol().as_str(),
-                        host_port: match task.spec.eni {
-                            Some(_) => Some(*mapping.container_ports().start()),
-                            None => mapping.fixed_host_port().map(|port| port.number),
-                        },
-                        host_ip: None,
-                    },
-                ),
-            );
-        }
+        let published = views::ports(task, index, false);
         Self {
             docker_id: container.docker_id().unwrap_or_default(),
             docker_name: &container.docker_name,
@@ -192,10 +200,29 @@ impl<'a> ContainerView<'a> {
             image_id: views::image_id(container),
             created_at: container.observed.as_ref().map(|seen| seen.created_at),
             started_at: container.started_at,
-            ports,
+            ports: if published.is_empty() { declared_ports(task, index) } else { published },
             networks: task.spec.eni.as_ref().map(|_| networks::of(task, index, false)),
             volumes: views::volumes(container),
             restart_count: views::restart_count(spec, container),
         }
     }
+}
+
+/// In host and awsvpc mode nothing is published, and monitors find the ports here.
+fn declared_ports(task: &Task, index: usize) -> Vec<views::Port<'_>> {
+    let view = |mapping: &PortMapping| {
+        let container_port = *mapping.container_ports().start();
+        let host_port = match task.spec.eni {
+            Some(_) => Some(container_port),
+            None => mapping.fixed_host_port().map(|port| port.number),
+        };
+        views::Port {
+            container_port,
+            protocol: mapping.protocol().as_str(),
+            host_port,
+            host_ip: None,
+        }
+    };
+    let mappings = task.spec.containers[index].ports.iter();
+    mappings.filter(|mapping| !matches!(mapping, PortMapping::Range(..))).map(view).collect()
 }

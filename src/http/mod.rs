@@ -1,7 +1,10 @@
 //! The local servers. They read snapshots, and never wait for the engine, Docker or the disk.
-//! Only tags and task protection wait, for ECS.
+//! Only tags and task protection wait, for ECS, and stats for the kernel.
 
 mod audit;
+mod buckets;
+mod caller;
+mod connections;
 mod credentials;
 mod introspection;
 mod metadata;
@@ -9,11 +12,12 @@ mod networks;
 mod prometheus;
 mod protection;
 mod reply;
-
+mod routes;
 mod server;
 mod stats;
 mod tags;
 mod tasks;
+mod throttle;
 mod views;
 
 pub use introspection::Introspection;

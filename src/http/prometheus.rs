@@ -1,13 +1,12 @@
 //! Port 51680: the agent's own figures, for Prometheus.
 
-use std::net::SocketAddr;
-
 use http::StatusCode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use super::caller::Caller;
 use super::reply;
 use super::server::{Answer, Handler, Request};
 use crate::features::relay;
@@ -20,7 +19,7 @@ type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
 pub struct Prometheus(pub Hub);
 
 impl Handler for Prometheus {
-    fn handle(&self, request: &Request, _: SocketAddr) -> Answer {
+    fn handle(&self, request: &Request, _: &Caller) -> Answer {
         if request.uri().path() != "/metrics" {
             return reply::not_found().into();
         }
@@ -68,6 +67,11 @@ impl Prometheus {
             "throttled_requests",
             "Requests of tasks that got 429",
             metrics.throttled_requests.clone(),
+        );
+        registry.register(
+            "shed_connections",
+            "Connections to the agent that it closed because there were too many",
+            metrics.shed_connections.clone(),
         );
         registry
     }

@@ -43,16 +43,19 @@ pub fn typed(status: StatusCode, content_type: &'static str, body: impl Into<Byt
 }
 
 /// Scripts that join a base URL and a path often double the slash, and upstream redirects them.
-pub fn redirect_if_slashes_doubled(uri: &Uri) -> Option<Reply> {
+pub fn with_single_slashes(uri: &Uri) -> Option<Uri> {
     if !uri.path().contains("//") {
         return None;
     }
-    let mut location: Vec<u8> = uri.path().into();
-    location.dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
-    location.extend(uri.query().into_iter().flat_map(|query| ["?", query]).flat_map(str::bytes));
-    let reply =
-        http::Response::builder().status(StatusCode::MOVED_PERMANENTLY).header(LOCATION, location);
-    reply.body(Full::default()).ok()
+    let mut mended: Vec<u8> = uri.path().into();
+    mended.dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
+    mended.extend(uri.query().into_iter().flat_map(|query| ["?", query]).flat_map(str::bytes));
+    mended.try_into().ok()
+}
+
+pub fn redirect(to: &Uri) -> Reply {
+    let reply = http::Response::builder().status(StatusCode::MOVED_PERMANENTLY);
+    reply.header(LOCATION, to.to_string()).body(Full::default()).unwrap_or_else(|_| not_found())
 }
 
 pub fn query_value(uri: &Uri, name: &str) -> Option<String> {

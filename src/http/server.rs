@@ -1,7 +1,7 @@
-//! Accepting connections, and letting go of them without dropping a request.
+//! Accepting connections, bounding what each may cost, and letting go of them without dropping a request.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,22 +15,33 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+use super::buckets::Buckets;
+use super::caller::{Caller, Warnings};
+use super::connections::Connections;
 use super::reply::{self, Reply};
-use crate::hub::{Pulse, Pulses};
+use crate::config::RateLimit;
+use crate::hub::{Hub, Pulse};
 
-/// For a request to arrive, and for an idle connection to be used again.
+/// For a request to arrive, for a reply to be taken, and for an idle connection to be used again.
 const PATIENCE: Duration = Duration::from_secs(5);
-const LARGEST_REQUEST_HEAD: usize = 64 << 10;
+const LARGEST_REQUEST_HEAD: usize = 16 << 10;
 const LARGEST_BODY: usize = 4 << 10;
+/// What the kernel keeps for a caller that does not read would otherwise grow to megabytes.
+const SEND_BUFFER: usize = 64 << 10;
+/// Before the next request of a connection that asks too often. This is what bounds a flood's cost.
+const PENALTY: Duration = Duration::from_millis(100);
+/// Then those connections get their turn, before later ones can push them out.
+const ACCEPTS_IN_A_ROW: usize = 32;
 
 pub type Request = http::Request<()>;
 
 pub enum Answer {
     Now(Reply),
-    /// For the few routes that ask ECS. They get the request's body.
+    /// For the few routes that wait. They get the request's body.
     Later(Box<dyn FnOnce(Bytes) -> BoxFuture<'static, Reply> + Send>),
 }
 
@@ -66,12 +77,16 @@ impl From<Reply> for Answer {
 }
 
 pub trait Handler: Send + Sync + 'static {
+    /// For the whole port. Beyond it nobody is refused, but each connection is slowed down.
+    /// `None` where the handler has a limit of its own, and answers 429.
+    const FULL_SPEED: Option<RateLimit> = Some(RateLimit { per_second: 1000, burst: 1000 });
+
     /// A connection that is not admitted is closed without an answer.
     fn admits(&self, _: &TcpStream) -> impl Future<Output = bool> + Send {
         async { true }
     }
 
-    fn handle(&self, request: &Request, peer: SocketAddr) -> Answer;
+    fn handle(&self, request: &Request, caller: &Caller) -> Answer;
 }
 
 /// Every listener and connection holds a receiver, so the sender knows when all have ended.
@@ -81,15 +96,11 @@ pub struct Servers {
 }
 
 impl Servers {
-    pub fn serve(&self, listeners: Vec<TcpListener>, handler: impl Handler, pulses: &Pulses) {
-        let handler = Arc::new(handler);
+    pub fn serve<H: Handler>(&self, listeners: Vec<TcpListener>, handler: H, hub: &Hub) {
+        let port = Arc::new(Port { handler, full_speed: H::FULL_SPEED.map(Buckets::new) });
         for listener in listeners {
-            tokio::spawn(accept(
-                listener,
-                handler.clone(),
-                self.closing.subscribe(),
-                pulses.enrol("an HTTP server"),
-            ));
+            let (closing, pulse) = (self.closing.subscribe(), hub.pulses.enrol("an HTTP server"));
+            tokio::spawn(accept(listener, port.clone(), hub.clone(), closing, pulse));
         }
     }
 
@@ -101,19 +112,46 @@ impl Servers {
     }
 }
 
+struct Port<H> {
+    handler: H,
+    full_speed: Option<Buckets>,
+}
+
+impl<H> Port<H> {
+    fn earns_penalty(&self, reply: &Reply) -> bool {
+        reply.status() == StatusCode::TOO_MANY_REQUESTS
+            || self.full_speed.as_ref().is_some_and(|bucket| !bucket.take(()))
+    }
+}
+
 async fn accept(
     listener: TcpListener,
-    handler: Arc<impl Handler>,
+    port: Arc<Port<impl Handler>>,
+    hub: Hub,
     mut closing: watch::Receiver<bool>,
     mut pulse: Pulse,
 ) {
-    loop {
+    let (mut connections, warnings) = (Connections::default(), Warnings::default());
+    let number = listener.local_addr().map_or(0, |address| address.port());
+    let offence = format!("holds too many connections to port {number}, and loses its oldest");
+    for turn in (0..ACCEPTS_IN_A_ROW).cycle() {
+        if turn == 0 {
+            tokio::task::yield_now().await;
+        }
         tokio::select! {
             biased;
             _ = closing.changed() => return,
-            () = pulse.beat() => {}
+            () = pulse.beat() => connections.forget_closed(),
             accepted = listener.accept() => match accepted {
-                Ok((stream, peer)) => drop(tokio::spawn(converse(stream, peer, handler.clone(), closing.clone()))),
+                Ok((stream, address)) => {
+                    let caller = Caller::at(address, &hub.board);
+                    let holder = caller.task.clone();
+                    let talk = tokio::spawn(converse(stream, caller, port.clone(), closing.clone()));
+                    if let Some(greediest) = connections.add(holder, talk) {
+                        hub.metrics.shed_connections.inc();
+                        warnings.about(greediest.as_ref(), &offence);
+                    }
+                }
                 Err(error) => {
                     tracing::warn!("Cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(500)).await;
@@ -123,24 +161,35 @@ async fn accept(
     }
 }
 
+fn tune(socket: SockRef) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_send_buffer_size(SEND_BUFFER)?;
+    // hyper has no deadline for writing. This one also holds after the socket is closed.
+    socket.set_tcp_user_timeout(Some(PATIENCE))
+}
+
 async fn converse(
     stream: TcpStream,
-    peer: SocketAddr,
-    handler: Arc<impl Handler>,
+    caller: Caller,
+    port: Arc<Port<impl Handler>>,
     mut closing: watch::Receiver<bool>,
 ) {
-    if !handler.admits(&stream).await {
+    if !port.handler.admits(&stream).await {
         return;
     }
-    stream.set_nodelay(true).unwrap_or_default();
-    let (answered, is_closing) = (AtomicBool::new(false), closing.clone());
+    tune(SockRef::from(&stream)).unwrap_or_default();
+    let (answered, is_penalised) = (&AtomicBool::new(false), &AtomicBool::new(false));
+    let (port, caller, is_closing) = (&*port, &caller, &closing.clone());
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
-        let (head, body) = request.into_parts();
-        let answer = handler.handle(&Request::from_parts(head, ()), peer);
         answered.store(true, Ordering::Relaxed);
-        let is_closing = &is_closing;
         async move {
+            if is_penalised.load(Ordering::Relaxed) {
+                tokio::time::sleep(PENALTY).await;
+            }
+            let (head, body) = request.into_parts();
+            let answer = port.handler.handle(&Request::from_parts(head, ()), caller);
             let mut reply = answer.to(body).await;
+            is_penalised.store(port.earns_penalty(&reply), Ordering::Relaxed);
             if *is_closing.borrow() {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }

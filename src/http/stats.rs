@@ -1,10 +1,13 @@
 //! The bodies of the `/stats` paths, in the JSON of Docker's own.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
+use http::StatusCode;
 use serde_json::{Map, Value, json};
+use tokio::sync::Mutex;
 
 use super::metadata::Version;
+use super::reply::{self, Reply};
 use crate::machine;
 use crate::stats::{Reading, Sample, Stats};
 use crate::task::Task;
@@ -12,7 +15,32 @@ use crate::task::Task;
 /// How Go writes a time that was never set.
 const NEVER: &str = "0001-01-01T00:00:00Z";
 
-pub fn of_task(stats: &Stats, task: &Task, version: Version) -> Value {
+/// Looking for a cgroup takes a walk of the whole tree, and reading one can wait for the kernel's
+/// locks. So requests take turns, on another thread than the one that serves credentials.
+#[derive(Clone)]
+pub struct StatsReader(Arc<Mutex<Stats>>);
+
+impl StatsReader {
+    pub fn new(stats: Stats) -> Self {
+        Self(Mutex::new(stats).into())
+    }
+
+    /// For one container, or without an index for the whole task.
+    pub async fn reply(self, task: Arc<Task>, index: Option<usize>, version: Version) -> Reply {
+        let stats = self.0.lock_owned().await;
+        let read = move || {
+            let body = match index {
+                Some(index) => of_container(&stats, &task, index, version),
+                None => of_task(&stats, &task, version),
+            };
+            reply::json(StatusCode::OK, &body)
+        };
+        let stopping = |_| reply::text(StatusCode::SERVICE_UNAVAILABLE, "The agent is stopping.\n");
+        tokio::task::spawn_blocking(read).await.unwrap_or_else(stopping)
+    }
+}
+
+fn of_task(stats: &Stats, task: &Task, version: Version) -> Value {
     let entry = |index: usize| {
         let id = task.containers[index].docker_id()?;
         Some((id.to_owned(), of_container(stats, task, index, version)))
@@ -21,7 +49,7 @@ pub fn of_task(stats: &Stats, task: &Task, version: Version) -> Value {
 }
 
 /// An empty object unless the container is running.
-pub fn of_container(stats: &Stats, task: &Task, index: usize, version: Version) -> Value {
+fn of_container(stats: &Stats, task: &Task, index: usize, version: Version) -> Value {
     static HOST_MEMORY: LazyLock<u64> = LazyLock::new(machine::memory_bytes);
     let Some(reading) = stats.reading(task, index) else { return json!({}) };
     let (Reading { sample, previous, details }, container) = (&*reading, &task.containers[index]);

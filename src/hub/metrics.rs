@@ -12,6 +12,7 @@ pub struct Metrics {
     pub task_start_seconds: Histogram,
     pub outbox_depth: Gauge,
     pub throttled_requests: Counter,
+    pub shed_connections: Counter,
 }
 
 #[derive(Clone, Default)]
@@ -29,6 +30,7 @@ impl Default for Metrics {
             task_start_seconds: Histogram::new(exponential_buckets(0.25, 2.0, 12)),
             outbox_depth: Gauge::default(),
             throttled_requests: Counter::default(),
+            shed_connections: Counter::default(),
         }
     }
 }

@@ -23,6 +23,7 @@ pub const TASK_RUNNING: &str = "04009e9bd85742a29b2bc543dd53da65";
 pub const TASK_STOPPED: &str = "a0dd337b28364d769ad758005342215a";
 pub const TASK_TROUBLE: &str = "7ab79d67644c41468e98267cf09034b2";
 pub const OUT_OF_MEMORY: &str = "c288d7d327414db5993b487da1de798f";
+pub const THROTTLED: &str = "6c1f0e4b7d2a4c59a3e8b5f09d74c216";
 pub const LEFT_OUT: &str = "b7a5fe49a7d44156bbca7d99c23072ef";
 
 #[cfg(test)]

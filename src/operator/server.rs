@@ -48,7 +48,10 @@ pub async fn serve(hub: Hub, reached: Reached) {
                 LONGEST_CONNECTION,
                 answer(caller, hub.clone(), reached.clone()),
             ))),
-            Err(_out_of_descriptors) => sleep(Duration::from_millis(100)).await,
+            Err(error) => {
+                tracing::warn!("Cannot accept a command: {error}");
+                sleep(Duration::from_millis(500)).await;
+            }
         }
     }
 }

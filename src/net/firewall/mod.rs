@@ -108,6 +108,13 @@ pub async fn missing(config: Firewall) -> Result<Vec<String>, FirewallError> {
     Ok(missing)
 }
 
+/// Whether the shield of the introspection port lets such a connection through.
+pub fn shield_admits(client: IpAddr, server: IpAddr) -> bool {
+    client.is_loopback()
+        || client == server
+        || matches!(client, IpAddr::V4(client) if host_routes::is_behind(DOCKER_BRIDGE, client))
+}
+
 /// Undoes [`ensure`], whatever the settings were. It goes on past failures and returns the first.
 pub async fn remove() -> Result<(), FirewallError> {
     let mut result =

@@ -1,0 +1,55 @@
+//! Who is at the other end of a connection.
+
+use std::net::SocketAddr;
+
+use super::buckets::Buckets;
+use crate::hub::Board;
+use crate::logs::id;
+use crate::task::{Status, Task, TaskArn};
+
+pub struct Caller {
+    pub address: SocketAddr,
+    /// The task that has this address. All other callers count as one, since a process on the
+    /// host's network can pick from millions of loopback addresses.
+    pub task: Option<TaskArn>,
+}
+
+impl Caller {
+    pub fn at(address: SocketAddr, board: &Board) -> Self {
+        let ip = address.ip().to_canonical();
+        if ip.is_loopback() {
+            return Self { address, task: None };
+        }
+        let text = ip.to_string();
+        let is_on_dockers_bridge = |task: &Task| {
+            let seen = task.containers.iter().flat_map(|container| &container.observed);
+            seen.flat_map(|seen| &seen.networks).any(|network| network.ipv4 == text)
+        };
+        let task = board.task_at(ip).or_else(|| {
+            let mut tasks = board.tasks().into_iter();
+            tasks.find(|task| task.status < Status::Stopped && is_on_dockers_bridge(task))
+        });
+        Self { address, task: task.map(|task| task.spec.arn.clone()) }
+    }
+}
+
+/// Names whoever is over a limit, once a minute.
+pub struct Warnings(Buckets);
+
+impl Default for Warnings {
+    fn default() -> Self {
+        Self(Buckets::once_a_minute())
+    }
+}
+
+impl Warnings {
+    pub fn about(&self, task: Option<&TaskArn>, offence: &str) {
+        if self.0.take(task) {
+            let who = task.map_or("A caller with no task's address".into(), |task| {
+                format!("Task {}", task.short_id())
+            });
+            let task_id = task.map(TaskArn::id);
+            tracing::warn!(message_id = id::THROTTLED, task_id, "{who} {offence}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The open connections of one listening socket, and which must go when there are too many.
+//!
+//! It is never the new one. Callers on the host's network cannot be told apart, so refusing at the
+//! door would let one of them shut out the rest, and a request is over long before it is the oldest.
+
+use std::collections::{HashMap, VecDeque};
+
+use tokio::task::JoinHandle;
+
+use crate::task::TaskArn;
+
+const FOR_ONE_CALLER: usize = 512;
+const IN_ALL: usize = 2048;
+
+/// As in [`Caller`](super::caller::Caller).
+type Holder = Option<TaskArn>;
+
+/// Each holder's connections, oldest first.
+#[derive(Default)]
+pub struct Connections(HashMap<Holder, VecDeque<JoinHandle<()>>>);
+
+impl Connections {
+    /// Beyond a limit, this closes the oldest connection of whoever holds the most, and names them.
+    pub fn add(&mut self, holder: Holder, connection: JoinHandle<()>) -> Option<Holder> {
+        self.forget_closed();
+        self.0.entry(holder).or_default().push_back(connection);
+        let total: usize = self.0.values().map(VecDeque::len).sum();
+        let (greediest, held) = self.0.iter_mut().max_by_key(|(_, held)| held.len())?;
+        if held.len() <= FOR_ONE_CALLER && total <= IN_ALL {
+            return None;
+        }
+        held.pop_front()?.abort();
+        Some(greediest.clone())
+    }
+
+    pub fn forget_closed(&mut self) {
+        self.0.retain(|_, held| {
+            held.retain(|connection| !connection.is_finished());
+            !held.is_empty()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use super::*;
+
+    fn task(number: usize) -> Holder {
+        TaskArn::parse(&format!("task/{number}")).ok()
+    }
+
+    /// Returns who lost a connection to each.
+    fn open(connections: &mut Connections, holder: Holder, count: usize) -> Vec<Holder> {
+        let add = |_| connections.add(holder.clone(), tokio::spawn(pending()));
+        (0..count).filter_map(add).collect()
+    }
+
+    #[tokio::test]
+    async fn a_caller_over_its_limit_loses_its_own_oldest_and_closed_ones_do_not_count() {
+        let (mut connections, oldest) = (Connections::default(), tokio::spawn(pending()));
+        let watched = oldest.abort_handle();
+        connections.add(task(1), oldest);
+        connections.add(task(1), tokio::spawn(async {}));
+        tokio::task::yield_now().await;
+        assert_eq!(open(&mut connections, task(1), FOR_ONE_CALLER - 1), []);
+        assert_eq!(open(&mut connections, None, 1), []);
+        assert!(!watched.is_finished());
+
+        assert_eq!(open(&mut connections, task(1), 1), [task(1)]);
+        while !watched.is_finished() {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    #[tokio::test]
+    async fn when_the_socket_is_full_the_greediest_makes_room() {
+        let mut connections = Connections::default();
+        assert_eq!(open(&mut connections, task(0), 48), []);
+        for number in 1..=100 {
+            assert_eq!(open(&mut connections, task(number), 20), []);
+        }
+        assert_eq!(open(&mut connections, None, 3), [task(0), task(0), task(0)]);
+    }
+}

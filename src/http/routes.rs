@@ -1,0 +1,127 @@
+//! What a request on the task port asks for, and whose that is.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use http::{StatusCode, Uri};
+
+use super::metadata::Version;
+use super::reply::{self, Reply, query_value};
+use super::tasks::Lookups;
+use crate::hub::Board;
+use crate::task::{Task, TaskArn};
+use crate::vault::Grant;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Metadata,
+    Tagged,
+    Stats,
+}
+
+pub enum Route<'a> {
+    Credentials {
+        version: u8,
+        id: Cow<'a, str>,
+        grant: Option<Arc<Grant>>,
+    },
+    /// Of one container, or without an index of the whole task.
+    Description {
+        task: Arc<Task>,
+        index: Option<usize>,
+        subject: Subject,
+        version: Version,
+    },
+    Protection(Option<TaskArn>),
+    Nowhere(Reply),
+}
+
+impl<'a> Route<'a> {
+    pub fn of(uri: &'a Uri, source: IpAddr, Lookups { board, vault, .. }: &Lookups) -> Self {
+        let credentials =
+            |version, id: Cow<'a, str>| Self::Credentials { version, grant: vault.get(&id), id };
+        let by_address = |subject, docker_id| by_address(board, source, subject, docker_id);
+        match uri.path().split('/').skip(1).take(6).collect::<Vec<_>>()[..] {
+            ["v1", "credentials"] => {
+                credentials(1, query_value(uri, "id").unwrap_or_default().into())
+            }
+            ["v2", "credentials", id] => credentials(2, id.into()),
+            ["v2", "metadata"] | ["v2", "metadata", ""] => by_address(Subject::Metadata, None),
+            ["v2", "metadata", id] => by_address(Subject::Metadata, Some(id)),
+            ["v2", "metadataWithTags"] | ["v2", "metadataWithTags", ""] => {
+                by_address(Subject::Tagged, None)
+            }
+            ["v2", "stats"] | ["v2", "stats", ""] => by_address(Subject::Stats, None),
+            ["v2", "stats", id] => by_address(Subject::Stats, Some(id)),
+            ["v3", id, ref rest @ ..] => by_endpoint(board, Version::V3, id, rest),
+            ["v4", id, ref rest @ ..] => by_endpoint(board, Version::V4, id, rest),
+            ["api", id, "task-protection", "v1", "state"] => {
+                Self::Protection(board.container_at(id).map(|(task, _)| task.spec.arn.clone()))
+            }
+            _ => Self::Nowhere(reply::not_found()),
+        }
+    }
+
+    /// Only that task can ask for it, so this knows even a caller on the host's network.
+    pub fn owner(&self) -> Option<&TaskArn> {
+        match self {
+            Self::Credentials { grant, .. } => grant.as_ref().map(|grant| &grant.task),
+            Self::Description { task, .. } => Some(&task.spec.arn),
+            Self::Protection(task) => task.as_ref(),
+            Self::Nowhere(_) => None,
+        }
+    }
+}
+
+/// Version 2 knows its callers by address, and only awsvpc tasks have one of their own.
+fn by_address<'a>(
+    board: &Board,
+    source: IpAddr,
+    subject: Subject,
+    docker_id: Option<&str>,
+) -> Route<'a> {
+    let refuse = |text: String| Route::Nowhere(reply::json(StatusCode::BAD_REQUEST, &text));
+    let Some(task) = board.task_at(source) else {
+        return refuse(format!(
+            "Unable to get task arn from request: unable to associate '{source}' with task"
+        ));
+    };
+    let index =
+        docker_id.and_then(|id| task.containers.iter().position(|it| it.docker_id() == Some(id)));
+    match (docker_id, index) {
+        (Some(id), None) => refuse(format!("The task has no container '{id}'")),
+        _ => Route::Description { task, index, subject, version: Version::V3 },
+    }
+}
+
+fn by_endpoint<'a>(board: &Board, version: Version, endpoint_id: &str, rest: &[&str]) -> Route<'a> {
+    let (subject, whole_task) = match rest {
+        [] => (Subject::Metadata, false),
+        ["task"] => (Subject::Metadata, true),
+        ["taskWithTags"] => (Subject::Tagged, true),
+        ["stats"] => (Subject::Stats, false),
+        ["task", "stats"] => (Subject::Stats, true),
+        _ => return Route::Nowhere(reply::not_found()),
+    };
+    if let Some((task, index)) = board.container_at(endpoint_id) {
+        return Route::Description {
+            task,
+            index: (!whole_task).then_some(index),
+            subject,
+            version,
+        };
+    }
+    let (status, name) = match (version, subject) {
+        (Version::V3, Subject::Metadata | Subject::Tagged) => {
+            (StatusCode::INTERNAL_SERVER_ERROR, "V3")
+        }
+        (Version::V3, Subject::Stats) => (StatusCode::BAD_REQUEST, "V3"),
+        (Version::V4, _) => (StatusCode::NOT_FOUND, "V4"),
+    };
+    let scope = if whole_task { "task" } else { "container" };
+    let subject = if subject == Subject::Stats { "stats" } else { "metadata" };
+    let text =
+        format!("{name} {scope} {subject} handler: no container has the endpoint ID {endpoint_id}");
+    Route::Nowhere(reply::json(status, &text))
+}

@@ -1,0 +1,42 @@
+//! The rate limit of the task port.
+//!
+//! A request is charged to what it asks for, whose id only one task knows. So no task can empty
+//! another's bucket, even from the same address, and made-up paths open no new buckets.
+
+use http::Uri;
+
+use super::buckets::Buckets;
+use super::caller::Caller;
+use super::routes::{Route, Subject};
+use crate::config::RateLimit;
+
+pub struct Throttle {
+    requests: Buckets,
+    /// These use up a quota that the whole AWS account shares.
+    calls_to_ecs: Buckets,
+}
+
+impl Throttle {
+    pub fn new(limit: RateLimit) -> Self {
+        let for_ecs = RateLimit { per_second: limit.per_second / 4, burst: limit.burst / 2 };
+        Self { requests: Buckets::new(limit), calls_to_ecs: Buckets::new(for_ecs) }
+    }
+
+    /// A redirect has a bucket of its own, so that following it does not cost twice.
+    pub fn allows(&self, caller: &Caller, uri: &Uri, route: &Route, is_redirect: bool) -> bool {
+        let Some(owner) = route.owner() else { return self.requests.take(&caller.task) };
+        // The containers of a bridge task share its credentials, and each has the full rate.
+        let container = caller.task.as_ref().map(|_| caller.address.ip());
+        let asked_for = match route {
+            Route::Credentials { id, .. } => id,
+            Route::Description { subject: Subject::Tagged, .. } if !is_redirect => {
+                return self.calls_to_ecs.take((owner, "tags"));
+            }
+            Route::Protection(_) if !is_redirect => {
+                return self.calls_to_ecs.take((owner, "protection"));
+            }
+            _ => uri.path(),
+        };
+        self.requests.take((owner, container, asked_for, is_redirect))
+    }
+}
