@@ -14,6 +14,7 @@ use crate::base::clip;
 
 const USUAL_DEADLINE: Duration = Duration::from_secs(10);
 const LONGEST_COMPLAINT: usize = 600;
+const LARGEST_OUTPUT_MIB: u64 = 16;
 
 /// Names only the program, since an argument may be a task's credentials URL.
 #[derive(Debug, thiserror::Error)]
@@ -74,9 +75,11 @@ impl Tool {
     }
 
     /// Once started, it has a process but does nothing before [`Running::finish`].
+    /// It may outlive the agent, and so gives up the agent's protection from the OOM killer.
     pub fn held(program: &str) -> Self {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", r#"read -r go && exec "$@""#, "sh", program]);
+        let script = r#"echo 0 >/proc/self/oom_score_adj; read -r go && exec "$@""#;
+        command.args(["-c", script, "sh", program]);
         Self { command, is_held: true, ..Self::new(program) }
     }
 
@@ -167,7 +170,11 @@ fn file_in_memory(text: &str) -> io::Result<File> {
 }
 
 fn text_of(file: &File) -> io::Result<String> {
-    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    let length = file.metadata()?.len();
+    if length > LARGEST_OUTPUT_MIB << 20 {
+        return Err(io::Error::other(format!("it wrote more than {LARGEST_OUTPUT_MIB} MiB")));
+    }
+    let mut bytes = vec![0; length as usize];
     file.read_exact_at(&mut bytes, 0)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -181,6 +188,13 @@ mod tests {
         let odd = "$(exit 1) 'a' \"b\"; *";
         assert_eq!(Tool::held("printf").args(["%s", odd]).run().await.unwrap(), odd);
         assert_eq!(Tool::new("cat").input(odd.into()).run().await.unwrap(), odd);
+    }
+
+    #[tokio::test]
+    async fn too_much_output_is_not_read() {
+        let error =
+            Tool::new("head").args(["-c", "16777217", "/dev/zero"]).run().await.unwrap_err();
+        assert_eq!(crate::base::with_causes(&error), "cannot run head: it wrote more than 16 MiB");
     }
 
     #[tokio::test]

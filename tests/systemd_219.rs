@@ -13,9 +13,15 @@ const DIRECTIVES: [(&str, &str); 4] = [
     (
         "Service",
         "Type RemainAfterExit ExecStart ExecStop WatchdogSec TimeoutStartSec TimeoutStopSec Restart RestartSec \
-         RestartPreventExitStatus StartLimitInterval LimitCORE LimitNOFILE",
+         RestartPreventExitStatus StartLimitInterval LimitCORE LimitNOFILE OOMScoreAdjust \
+         CapabilityBoundingSet PrivateDevices ProtectHome ProtectSystem RestrictAddressFamilies \
+         SystemCallArchitectures SystemCallFilter SystemCallErrorNumber",
     ),
-    ("Socket", "ListenStream BindIPv6Only Backlog ExecStopPre"),
+    (
+        "Socket",
+        "ListenStream BindIPv6Only Backlog ExecStopPre \
+         CapabilityBoundingSet RestrictAddressFamilies SystemCallArchitectures",
+    ),
     ("Install", "WantedBy"),
 ];
 const BUS_NAMES: &str = "ListJobs StartTransientUnit SetUnitProperties StartUnit StopUnit Reload Get \
@@ -57,8 +63,10 @@ fn the_units_use_only_what_219_understands() {
                 && text.contains("[Service]");
             let bad_command =
                 directive.starts_with("Exec") && !value.trim_start_matches('-').starts_with('/');
+            // 219 knows no groups of system calls, and no `ProtectSystem=strict`.
+            let bad_value = ["infinity", "strict"].contains(&value) || value.contains('@');
             assert!(
-                known && !misplaced_limit && !bad_command && value != "infinity",
+                known && !misplaced_limit && !bad_command && !bad_value,
                 "{}: {line}",
                 path.display()
             );
