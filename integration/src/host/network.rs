@@ -8,6 +8,9 @@ use std::{panic, thread};
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
+use super::Host;
+use crate::sim::Task;
+
 /// The namespace has no name and no mount, so it goes with the last process that uses it.
 pub struct Network(File);
 
@@ -78,6 +81,16 @@ impl Network {
             String::from_utf8_lossy(&output.stderr)
         );
         String::from_utf8_lossy(&output.stdout).into()
+    }
+}
+
+impl Host {
+    /// The namespace of a running container, to call out as it would.
+    #[track_caller]
+    pub fn network_of(&self, task: &Task, name: &str) -> Network {
+        let pid = self.inspect(task, name)["State"]["Pid"].take();
+        let file = File::open(self.path(&format!("/proc/{pid}/ns/net")));
+        Network(file.expect("open a container's network namespace"))
     }
 }
 

@@ -26,6 +26,7 @@ mod gate_changes;
 mod gate_ordering;
 mod gate_polling;
 mod gate_variants;
+mod guards;
 mod images;
 mod instance_keys;
 mod introspection;
