@@ -1,4 +1,5 @@
 //! Tests that need the virtual machine's kernel. Its lane runs them all, and the other lane none.
 
+mod memory;
 mod platform;
 mod trunk;
