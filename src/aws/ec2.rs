@@ -6,17 +6,14 @@ use aws_smithy_xml::decode::{Document, ScopedDecoder, XmlDecodeError, try_data};
 use http::Method;
 
 use super::by_hand::Call;
-use super::{Aws, AwsError, Signer};
+use super::{Aws, AwsError, Signer, xml};
 
 const FORM: &str = "application/x-www-form-urlencoded";
 
-/// What matters in a page of tags, or in an error.
 #[derive(Debug, Default, PartialEq)]
-struct Reply {
+struct Page {
     tags: Vec<(String, String)>,
     next_token: String,
-    code: String,
-    message: String,
 }
 
 impl Aws {
@@ -33,12 +30,12 @@ impl Aws {
                 body: form(instance_id, &token),
             };
             let reply = self.call(&Signer::Instance, call).await?;
-            let page = Reply::parse(reply.body());
             if !reply.status().is_success() {
-                let Reply { code, message, .. } = page.unwrap_or_default();
+                let (code, message) = xml::code_and_message(reply.body());
                 return Err(self.refused(&Signer::Instance, &reply, &code, message).await);
             }
-            let page = page.map_err(|error| AwsError::Unreachable("EC2", error.into()))?;
+            let page = Page::parse(reply.body())
+                .map_err(|error| AwsError::Unreachable("EC2", error.into()))?;
             tags.extend(page.tags);
             token = page.next_token;
             if token.is_empty() {
@@ -62,11 +59,11 @@ fn form(instance_id: &str, token: &str) -> String {
     form.extend_pairs((!token.is_empty()).then_some(("NextToken", token))).finish()
 }
 
-impl Reply {
+impl Page {
     fn parse(xml: &[u8]) -> Result<Self, XmlDecodeError> {
-        let mut reply = Self::default();
-        reply.read(&mut Document::try_from(xml)?.root_element()?)?;
-        Ok(reply)
+        let mut page = Self::default();
+        page.read(&mut Document::try_from(xml)?.root_element()?)?;
+        Ok(page)
     }
 
     fn read(&mut self, parent: &mut ScopedDecoder) -> Result<(), XmlDecodeError> {
@@ -79,9 +76,7 @@ impl Reply {
                 ("key", Some((key, _))) => key,
                 ("value", Some((_, value))) => value,
                 ("nextToken", _) => &mut self.next_token,
-                ("Code", _) => &mut self.code,
-                ("Message", _) => &mut self.message,
-                ("tagSet" | "item" | "Errors" | "Error", _) => {
+                ("tagSet" | "item", _) => {
                     self.read(&mut element)?;
                     continue;
                 }
@@ -102,8 +97,8 @@ mod tests {
         let xml = "<DescribeTagsResponse xmlns='http://ec2.amazonaws.com/doc/2016-11-15/'><tagSet>\
             <item><resourceId>i-1</resourceId><key>R&amp;D</key><value/></item>\
             <item><value>b</value><key>a</key></item></tagSet><nextToken>t</nextToken></DescribeTagsResponse>";
-        let reply = Reply::parse(xml.as_bytes()).unwrap();
+        let page = Page::parse(xml.as_bytes()).unwrap();
         let tags = vec![("R&D".into(), "".into()), ("a".into(), "b".into())];
-        assert_eq!(reply, Reply { tags, next_token: "t".into(), ..Reply::default() });
+        assert_eq!(page, Page { tags, next_token: "t".into() });
     }
 }

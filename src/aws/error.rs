@@ -28,6 +28,10 @@ impl AwsError {
                 message: error.message().unwrap_or_default().to_owned(),
                 request_id: reply.headers().get("x-amzn-requestid").map(str::to_owned),
             },
+            // A balancer or a proxy has answered, and the SDK's own words would not say how.
+            (None, Some(reply)) if !reply.status().is_success() => {
+                Self::Unreachable(service, format!("the answer was HTTP {}", reply.status()).into())
+            }
             _ => Self::Unreachable(service, Box::new(error)),
         }
     }
@@ -56,25 +60,32 @@ impl AwsError {
         matches!(self, Self::Refused { code, .. } if code == wanted)
     }
 
+    /// ECS finds fault with the request itself.
+    pub fn is_invalid(&self) -> bool {
+        self.is("InvalidParameterException")
+    }
+
     pub fn is_unknown_cluster(&self) -> bool {
         self.is("ClusterNotFoundException")
             || matches!(self, Self::Refused { message, .. } if message.contains("Cluster not found."))
     }
 
     pub fn is_overload(&self) -> bool {
-        self.starts_with(&[
-            "Throttl",
-            "ServerException",
-            "LimitExceeded",
-            "RequestLimitExceeded",
-            "TooManyRequests",
-            "SlowDown",
-        ])
+        matches!(self, Self::Refused { status: 429 | 503, .. })
+            || self.starts_with(&[
+                "Throttl",
+                "RequestThrottled",
+                "EC2Throttled",
+                "ServerException",
+                "LimitExceeded",
+                "RequestLimitExceeded",
+                "TooManyRequests",
+            ])
     }
 
     /// Whether asking again, perhaps with newer keys, could get another answer.
     pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Unreachable(..) | Self::Refused { status: 429 | 500.., .. })
+        matches!(self, Self::Unreachable(..) | Self::Refused { status: 500.., .. })
             || self.is_overload()
             || self.starts_with(&["ExpiredToken", "RequestExpired", "RequestTimeout"])
     }
@@ -93,5 +104,43 @@ impl AwsError {
 
     fn starts_with(&self, starts: &[&str]) -> bool {
         matches!(self, Self::Refused { code, .. } if starts.iter().any(|start| code.starts_with(start)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_sdk_ecs::config::http::HttpResponse;
+    use aws_sdk_ecs::error::ErrorMetadata;
+
+    use super::*;
+    use crate::base::with_causes;
+
+    fn answer(status: u16, code: Option<&str>) -> AwsError {
+        let metadata = code.into_iter().fold(ErrorMetadata::builder(), |it, code| it.code(code));
+        let reply = HttpResponse::new(status.try_into().unwrap(), "".into());
+        AwsError::of("ECS", SdkError::service_error(metadata.build(), reply))
+    }
+
+    #[test]
+    fn each_services_way_to_say_slow_down_is_an_overload() {
+        for (status, code) in [
+            (400, "ThrottlingException"),
+            (400, "RequestThrottled"),
+            (400, "EC2ThrottledException"),
+            (503, "SlowDown"),
+            (503, "ServiceUnavailable"),
+            (429, "Novel"),
+        ] {
+            let error = answer(status, Some(code));
+            assert!(error.is_overload() && error.may_pass(), "{code}");
+        }
+        assert!(!answer(400, Some("ClientException")).may_pass());
+    }
+
+    #[test]
+    fn an_answer_without_a_code_is_told_by_its_status() {
+        let error = answer(502, None);
+        assert!(error.may_pass());
+        assert_eq!(with_causes(&error), "ECS could not be asked: the answer was HTTP 502");
     }
 }

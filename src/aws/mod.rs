@@ -17,6 +17,7 @@ mod s3;
 mod secrets;
 mod ssm;
 mod websocket;
+mod xml;
 
 pub use access::{Aws, Signer, domain_of};
 use client::Http;

@@ -1,12 +1,12 @@
 //! Small files from S3.
 
-use aws_smithy_xml::decode::{Document, try_data};
-use http::Method;
+use bytes::Bytes;
+use http::{Method, Response};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::access::domain_of;
 use super::by_hand::Call;
-use super::{Aws, AwsError, Signer};
+use super::{Aws, AwsError, Signer, xml};
 use crate::config;
 
 const ESCAPED_IN_A_KEY: &AsciiSet =
@@ -59,43 +59,42 @@ impl Aws {
         signer: &Signer,
         object: &S3Object<'_>,
     ) -> Result<Vec<u8>, AwsError> {
-        let get = async |region: &str| {
-            let url = &object.url(&self.config, region).await?;
-            let call = Call {
-                service: "S3",
-                region,
-                method: Method::GET,
-                url,
-                headers: &[],
-                body: String::new(),
-            };
-            self.call(signer, call).await
+        let mut reply = self.ask_s3(signer, Method::GET, object, &self.region).await?;
+        // An ARN does not say where its bucket is, but a refusal from the wrong region mostly does.
+        let home = match (home_in(&reply), reply.status().as_u16()) {
+            (_, 200) => None,
+            // That for a bucket in an opt-in region does not. Asking the bucket takes no permission.
+            (None, 301 | 307 | 400) => {
+                let bucket = &S3Object { key: "", ..*object };
+                home_in(&self.ask_s3(signer, Method::HEAD, bucket, &self.region).await?)
+            }
+            (home, _) => home,
         };
-        let mut reply = get(&self.region).await?;
-        // An ARN does not say where its bucket is, but a refusal from the wrong region does.
-        let home = reply.headers().get("x-amz-bucket-region").and_then(|home| home.to_str().ok());
-        if let Some(home) = home.filter(|&home| home != self.region && !reply.status().is_success())
-        {
-            reply = get(home).await?;
+        if let Some(home) = home.filter(|home| *home != self.region) {
+            reply = self.ask_s3(signer, Method::GET, object, &home).await?;
         }
         if reply.status().is_success() {
             return Ok(reply.into_body().into());
         }
-        let [code, message] =
-            ["Code", "Message"].map(|name| field(reply.body(), name).unwrap_or_default());
+        let (code, message) = xml::code_and_message(reply.body());
         Err(self.refused(signer, &reply, &code, message).await)
+    }
+
+    async fn ask_s3(
+        &self,
+        signer: &Signer,
+        method: Method,
+        object: &S3Object<'_>,
+        region: &str,
+    ) -> Result<Response<Bytes>, AwsError> {
+        let url = &object.url(&self.config, region).await?;
+        let call = Call { service: "S3", region, method, url, headers: &[], body: String::new() };
+        self.call(signer, call).await
     }
 }
 
-fn field(xml: &[u8], name: &str) -> Option<String> {
-    let mut document = Document::try_from(xml).ok()?;
-    let mut error = document.root_element().ok()?;
-    while let Some(mut element) = error.next_tag() {
-        if element.start_el().matches(name) {
-            return Some(try_data(&mut element).ok()?.into_owned());
-        }
-    }
-    None
+fn home_in(reply: &Response<Bytes>) -> Option<String> {
+    Some(reply.headers().get("x-amz-bucket-region")?.to_str().ok()?.to_owned())
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Systems Manager's parameters.
 
-use http::Method;
+use bytes::Bytes;
+use http::{Method, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -49,7 +50,7 @@ impl Aws {
         };
         let reply = self.call(signer, call).await?;
         if !reply.status().is_success() {
-            let (code, message) = code_and_message(reply.body());
+            let (code, message) = code_and_message(&reply);
             return Err(self.refused(signer, &reply, &code, message).await);
         }
         // The parser's error might quote a value.
@@ -77,12 +78,14 @@ impl Parameter {
     }
 }
 
-/// The protocol lets a code have a namespace before it, and a URL after it.
-fn code_and_message(body: &[u8]) -> (String, String) {
-    let error: Value = serde_json::from_slice(body).unwrap_or_default();
+/// The protocol lets a code be in a header or the body, with a namespace before it and a URL after.
+fn code_and_message(reply: &Response<Bytes>) -> (String, String) {
+    let error: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
     let text =
         |names: [&str; 2]| names.iter().find_map(|&name| error[name].as_str()).unwrap_or_default();
-    let code = text(["__type", "code"]).split(':').next().and_then(|code| code.rsplit('#').next());
+    let header = reply.headers().get("x-amzn-errortype").and_then(|code| code.to_str().ok());
+    let code = header.unwrap_or(text(["__type", "code"]));
+    let code = code.split(':').next().and_then(|code| code.rsplit('#').next());
     (code.unwrap_or_default().into(), text(["message", "Message"]).into())
 }
 
@@ -104,12 +107,15 @@ mod tests {
 
     #[test]
     fn an_errors_code_is_read_in_each_of_its_forms() {
-        for body in [
-            r#"{"__type": "Denied", "Message": "no"}"#,
-            r#"{"__type": "com.amazon.coral#Denied:http://internal.example/", "message": "no"}"#,
+        let plain = |body: &'static str| Response::new(Bytes::from(body));
+        let headed = Response::builder().header("x-amzn-ErrorType", "Denied:http://a.example/");
+        for reply in [
+            plain(r#"{"__type": "Denied", "Message": "no"}"#),
+            plain(r#"{"__type": "com.amazon.coral#Denied:http://a.example/", "message": "no"}"#),
+            headed.body(r#"{"message": "no"}"#.into()).unwrap(),
         ] {
-            assert_eq!(code_and_message(body.as_bytes()), ("Denied".into(), "no".into()));
+            assert_eq!(code_and_message(&reply), ("Denied".into(), "no".into()));
         }
-        assert_eq!(code_and_message(b"<html>"), Default::default());
+        assert_eq!(code_and_message(&plain("<html>")), Default::default());
     }
 }

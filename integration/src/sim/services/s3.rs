@@ -89,6 +89,10 @@ impl S3 {
                     format!("<LocationConstraint>{name}</LocationConstraint>"),
                 ));
             }
+            GET_OBJECT if !is_here && region::is_opt_in(&bucket.region) => {
+                let message = "The location constraint is incompatible for this endpoint.";
+                return Err(Refusal::error(400, "IllegalLocationConstraintException", message));
+            }
             _ if !is_here => {
                 let message = "The bucket must be addressed using the specified endpoint.";
                 respond(301, xml, Service::S3.error_body("PermanentRedirect", message))

@@ -15,6 +15,7 @@ fn environment_files_become_variables_and_never_files() {
     a_line_is_split_at_its_first_equals_sign_and_otherwise_left_alone(&host);
     the_first_file_wins_and_every_other_source_outranks_it(&host);
     a_key_is_only_a_name(&host);
+    a_bucket_is_found_even_if_the_refusal_does_not_say_where(&host);
     throttling_is_retried(&host);
     a_file_that_cannot_be_had_stops_its_task(&host);
     a_restarted_agent_fetches_the_file_again(&host);
@@ -110,6 +111,13 @@ fn a_key_is_only_a_name(host: &Host) {
     let seen = environment(host, &task, "app");
     assert_eq!([&seen["UP"], &seen["ODD"]], [HUSH, "found"]);
     assert_eq!(host.sh("find /tmp /var/tmp /var/lib/ecs /run/ecsd -name '*.env'"), "");
+}
+
+fn a_bucket_is_found_even_if_the_refusal_does_not_say_where(host: &Host) {
+    let file = host.ecs.put_object("af-south-1", "opted-in", "app.env", "FAR=found");
+    let task = executed("far").container(reader("app", &[&file]));
+    host.ecs.run(&task);
+    assert_eq!(environment(host, &task, "app")["FAR"], "found");
 }
 
 fn throttling_is_retried(host: &Host) {

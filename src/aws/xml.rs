@@ -1,0 +1,38 @@
+//! The errors of S3 and EC2, which come as XML.
+
+use aws_smithy_xml::decode::{Document, ScopedDecoder, try_data};
+
+/// Each is empty if the body has none.
+pub fn code_and_message(body: &[u8]) -> (String, String) {
+    let field = |name| find(&mut Document::try_from(body).ok()?.root_element().ok()?, name);
+    (field("Code").unwrap_or_default(), field("Message").unwrap_or_default())
+}
+
+/// S3's error is the root, and EC2's is two levels down.
+fn find(parent: &mut ScopedDecoder, name: &str) -> Option<String> {
+    while let Some(mut element) = parent.next_tag() {
+        match element.start_el().local() {
+            "Errors" | "Error" => return find(&mut element, name),
+            other if other == name => return Some(try_data(&mut element).ok()?.into_owned()),
+            _ => {}
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_is_read_in_either_form() {
+        let error = "<Error><Code>Denied</Code><Message>R&amp;D</Message></Error>";
+        let of_s3 = format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n{error}");
+        let of_ec2 =
+            format!("<Response><Errors>{error}</Errors><RequestID>1</RequestID></Response>");
+        for body in [of_s3, of_ec2] {
+            assert_eq!(code_and_message(body.as_bytes()), ("Denied".into(), "R&D".into()));
+        }
+        assert_eq!(code_and_message(b"Bad Gateway"), Default::default());
+    }
+}
