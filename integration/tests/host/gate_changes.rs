@@ -70,6 +70,7 @@ fn a_host_with_live_tasks_stays_in_its_cluster_and_moves_once_they_are_gone() {
     assert_eq!(own_credentials(&host, &task), served(&role));
 
     host.ecs.stop(&task);
+    host.ecs.fail_times(DEREGISTER, 1, ecsd_lab::Fault::Throttle);
     host.restart_agent();
     assert_eq!(host.ecs.active_clusters(), ["other"]);
 }

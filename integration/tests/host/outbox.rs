@@ -4,6 +4,7 @@
 
 use ecsd_lab::sim::{SUBMIT_TASK, Status};
 use ecsd_lab::{Fault, Host, Task, wait};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -72,4 +73,19 @@ fn a_report_that_ecs_rejects_is_dropped_and_blocks_no_other() {
     assert_eq!(host.ecs.await_received(SUBMIT_TASK, 1)["status"], "RUNNING");
     host.ecs.stop(&task);
     assert_eq!(reported_statuses(&host, &task), ["STOPPED"]);
+
+    // Nothing follows a STOPPED, so that one is sent again without what ECS may have disliked.
+    let task = Task::idle("detailed");
+    host.ecs.run(&task);
+    host.ecs.fail_times(
+        SUBMIT_TASK,
+        1,
+        Fault::error(400, "InvalidParameterException", "Too many."),
+    );
+    host.end_container(&task, "app", 9);
+    assert_eq!(
+        host.ecs.await_stopped(&task).reports.last().unwrap()["containers"],
+        json!([{"containerName": "app", "status": "STOPPED", "exitCode": 9}])
+    );
+    host.await_journal(&["only without its details", "Too many."]);
 }

@@ -6,6 +6,7 @@ mod register;
 mod submit;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aws_sdk_ecs::config::http::HttpRequest;
 use aws_sdk_ecs::config::interceptors::BeforeTransmitInterceptorContextMut;
@@ -17,7 +18,7 @@ use tokio::sync::Mutex;
 
 use super::access::Destination;
 use super::{Aws, AwsError, Signer};
-use crate::base::version;
+use crate::base::{Backoff, version};
 use crate::config::Cluster;
 
 pub use discover::Endpoints;
@@ -56,13 +57,13 @@ impl Ecs {
 
     /// Forced, so that ECS places anew any task that was accepted here and never started.
     pub async fn deregister(&self, cluster: &Cluster, instance_arn: &str) -> Result<(), AwsError> {
-        let call = self
-            .client
-            .deregister_container_instance()
-            .cluster(cluster.as_str())
-            .container_instance(instance_arn)
-            .force(true);
-        self.checked(call.send().await).await.map(drop)
+        // The state is set aside next, so there will be no other chance.
+        let backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(4), 2.0);
+        let attempt = || async {
+            let call = self.client.deregister_container_instance().cluster(cluster.as_str());
+            self.checked(call.container_instance(instance_arn).force(true).send().await).await
+        };
+        AwsError::retry(3, backoff, attempt).await.map(drop)
     }
 
     pub async fn drain(&self, cluster: &Cluster, instance_arn: &str) -> Result<(), AwsError> {

@@ -7,14 +7,33 @@ use jiff::Timestamp;
 use super::{AwsError, Ecs};
 use crate::base::clip;
 use crate::config::Cluster;
-use crate::task::{AgentReport, Attached, Attachment, ContainerReport, NetworkBinding, Report};
+use crate::task::{
+    AgentReport, Attached, Attachment, ContainerReport, NetworkBinding, Report, ReportedStatus,
+};
 
 /// ECS refuses a whole state change over one field that is too long. The limits are in bytes.
 const LONGEST_REASON: usize = 1024;
 const LONGEST_ID: usize = 255;
 
 impl Ecs {
+    /// No later report would make up for a lost STOPPED, and ECS would count the task for ever.
+    /// So one that ECS finds fault with is sent once more, with nothing in it that could be wrong.
     pub async fn submit(&self, cluster: &Cluster, report: &Report) -> Result<(), AwsError> {
+        match self.submit_whole(cluster, report).await {
+            Err(error) if report.status == ReportedStatus::Stopped && error.is_invalid() => {
+                self.submit_whole(cluster, &exit_codes_of(report)).await?;
+                tracing::warn!(
+                    task_id = report.task.id(),
+                    "Task {}: ECS took the report of STOPPED only without its details: {error}",
+                    report.task.short_id()
+                );
+                Ok(())
+            }
+            settled => settled,
+        }
+    }
+
+    async fn submit_whole(&self, cluster: &Cluster, report: &Report) -> Result<(), AwsError> {
         let time =
             |time: Option<Timestamp>| time.map(|time| DateTime::from_millis(time.as_millisecond()));
         let call = (self.client.submit_task_state_change())
@@ -55,6 +74,27 @@ impl Ecs {
                 self.checked(call.attachments(change).send().await).await.map(drop)
             }
         }
+    }
+}
+
+fn exit_codes_of(report: &Report) -> Report {
+    let stopped = report.containers.iter().filter(|it| it.status == ReportedStatus::Stopped);
+    let bare = |container: &ContainerReport| ContainerReport {
+        docker_id: None,
+        image_digest: None,
+        reason: None,
+        bindings: Vec::new(),
+        ..container.clone()
+    };
+    Report {
+        task: report.task.clone(),
+        status: report.status,
+        reason: None,
+        containers: stopped.map(bare).collect(),
+        agents: Vec::new(),
+        pull_started_at: None,
+        pull_stopped_at: None,
+        execution_stopped_at: None,
     }
 }
 

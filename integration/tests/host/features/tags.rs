@@ -101,7 +101,10 @@ fn tags_are_fetched_anew_and_only_for_the_paths_that_show_them(host: &Host, task
 fn a_refusal_costs_only_the_tags(host: &Host, task: &Task) {
     host.ecs.fail(LIST_TAGS, Fault::error(400, "AccessDeniedException", "Not this role."));
     let untagged = json!({"TaskARN": task.arn(), "TaskTags": null, "ContainerInstanceTags": null});
+    let imds_tokens = || host.ecs.received("/latest/api/token").len();
+    let before = imds_tokens();
     let [v3, v4] = [V3, V4].map(|url| host.fetch(task, "app", url));
+    assert_eq!(imds_tokens(), before, "the instance's keys are kept");
     host.ecs.recover(LIST_TAGS);
     assert_fields(&v3, untagged.clone());
     assert_eq!(v3["Errors"], Value::Null);
