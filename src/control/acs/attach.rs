@@ -7,8 +7,6 @@ use super::frames::Attach;
 use crate::task::{Attached, Attachment, EbsVolume, Eni, TaskArn};
 
 const USUAL_VOLUME_WAIT_MS: i64 = 300_000;
-const VOLUME_PROPERTIES: [&str; 5] =
-    ["volumeId", "volumeName", "volumeSizeGib", "deviceName", "sourceVolumeHostPath"];
 
 pub fn interfaces(message: &Attach, is_for_task: bool) -> Result<Vec<Attachment>, String> {
     let interfaces = message.elastic_network_interfaces.as_ref().filter(|list| !list.is_empty());
@@ -21,18 +19,7 @@ pub fn interfaces(message: &Attach, is_for_task: bool) -> Result<Vec<Attachment>
 
 pub fn volume(message: &Attach) -> Result<Vec<Attachment>, String> {
     let json = &message.attachment;
-    if json["attachmentType"] != EbsVolume::ATTACHMENT_TYPE {
-        return Err(format!("this agent does not implement the type {}", json["attachmentType"]));
-    }
-    let properties = json["attachmentProperties"].as_array().into_iter().flatten();
-    let property = |name: &str| properties.clone().find(|it| it["name"] == name)?["value"].as_str();
-    if let Some(name) =
-        VOLUME_PROPERTIES.iter().find(|name| property(name).is_none_or(str::is_empty))
-    {
-        return Err(format!("it has no {name}"));
-    }
-    let volume = EbsVolume::of(property);
-    volume.check()?;
+    let volume = EbsVolume::parse(json.clone())?;
     let wait_ms = message.wait_timeout_ms.filter(|&ms| ms != 0).or(Some(USUAL_VOLUME_WAIT_MS));
     Ok(vec![attachment(
         message,

@@ -3,10 +3,11 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::text::given;
 use super::{DefinitionError, eni, needs, service_connect, volumes, wire};
 use crate::task::overlay::DockerObject;
 use crate::task::spec::*;
-use crate::task::{Needs, Port, PortMapping, Protocol, TaskArn};
+use crate::task::{EbsVolume, Needs, Port, PortMapping, Protocol, TaskArn};
 
 pub fn task(wire: wire::Task) -> Result<TaskSpec, DefinitionError> {
     let mut spec = empty_task(TaskArn::parse(&wire.arn)?, &wire);
@@ -27,7 +28,10 @@ pub fn task(wire: wire::Task) -> Result<TaskSpec, DefinitionError> {
         }
         (None, _) => None,
     };
-    if let Some(attachment) = wire.attachments.iter().find(|on| is_service_connect(on)) {
+    let mut attachments = wire.attachments.iter();
+    if let Some(attachment) =
+        attachments.find(|on| on.attachment_type == service_connect::ATTACHMENT_TYPE)
+    {
         let config = match (&spec.eni, wire.network_mode.as_str()) {
             (None, mode @ ("host" | "none")) => Err(format!("it cannot be used in {mode} mode")),
             _ => service_connect::convert(attachment, &spec, &wire.inherited.listeners),
@@ -35,10 +39,6 @@ pub fn task(wire: wire::Task) -> Result<TaskSpec, DefinitionError> {
         spec.service_connect = Some(config.map_err(DefinitionError::ServiceConnect)?);
     }
     Ok(spec)
-}
-
-fn is_service_connect(attachment: &wire::Attachment) -> bool {
-    attachment.attachment_type == service_connect::ATTACHMENT_TYPE
 }
 
 pub fn empty_task(arn: TaskArn, wire: &wire::Task) -> TaskSpec {
@@ -76,13 +76,19 @@ fn asks(wire: &wire::Task, spec: &TaskSpec) -> Vec<Ask> {
     ];
     (single.into_iter().flatten())
         .chain(volumes::unknown(wire, spec))
-        .chain(wire.attachments.iter().map(|attachment| match is_service_connect(attachment) {
-            true => Ask::ServiceConnect,
-            false => Ask::Attachment(attachment.attachment_type.clone()),
-        }))
+        .chain(wire.attachments.iter().filter_map(attachment_ask))
         .chain(wire.associations.iter().map(|device| needs::device_ask(device, wire)))
         .chain(wire.containers.iter().flat_map(needs::unknown))
         .collect()
+}
+
+/// Upstream acts on three types, and runs a task whatever other attachments ECS lists for it.
+fn attachment_ask(attachment: &wire::Attachment) -> Option<Ask> {
+    match attachment.attachment_type.as_str() {
+        service_connect::ATTACHMENT_TYPE => Some(Ask::ServiceConnect),
+        kind @ (EbsVolume::ATTACHMENT_TYPE | "s3files") => Some(Ask::Attachment(kind.to_owned())),
+        _ => None,
+    }
 }
 
 fn container(wire: wire::Container, needs: Needs) -> Result<ContainerSpec, DefinitionError> {
@@ -209,17 +215,6 @@ fn port_mapping(wire: &wire::PortMapping) -> Result<PortMapping, String> {
             _ => Err(format!("it has no port, and {:?} is not a range", wire.container_port_range)),
         },
     }
-}
-
-/// Docker writes these into a hosts file, where a blank or a colon would start another entry.
-pub fn host_name(name: String) -> Result<String, String> {
-    let is_plain =
-        !name.is_empty() && name.chars().all(|c| c.is_ascii_graphic() && !"#:=".contains(c));
-    if is_plain { Ok(name) } else { Err(format!("{name:?} is not a host name")) }
-}
-
-pub fn given(text: &str) -> Option<String> {
-    (!text.is_empty()).then(|| text.to_owned())
 }
 
 fn positive(number: u32) -> Option<u64> {

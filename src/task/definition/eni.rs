@@ -1,10 +1,8 @@
 //! From ECS's description of a network interface to an [`Eni`].
 
-use std::str::FromStr;
-
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::convert::{given, host_name};
+use super::text::{given, host_name, parse};
 use super::wire;
 use crate::task::{Branch, Eni, Mac};
 
@@ -53,8 +51,4 @@ fn branch(wire: &wire::Eni) -> Result<Option<Branch>, String> {
 
 fn mac(text: &str) -> Result<Mac, String> {
     parse(text, "a MAC address")
-}
-
-pub fn parse<T: FromStr>(text: &str, what: &str) -> Result<T, String> {
-    text.trim().parse().map_err(|_| format!("{text:?} is not {what}"))
 }

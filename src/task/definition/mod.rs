@@ -8,14 +8,16 @@ mod eni;
 mod expand;
 mod needs;
 mod service_connect;
+mod text;
 mod volumes;
 mod wire;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::credentials::MalformedCredentials;
 use super::ids::InvalidArn;
-use super::{Credentials, Eni, Role, TaskArn, TaskSpec, recovery};
+use super::{Credentials, EbsVolume, Eni, Role, TaskArn, TaskSpec, recovery};
 
 pub use expand::{PAUSE_IMAGE, PROXY_IMAGE};
 
@@ -60,10 +62,21 @@ impl Definition {
 
 impl Eni {
     /// From one entry of an attachment message.
-    pub fn parse(mut json: Value) -> Result<Self, String> {
-        drop_nulls(&mut json);
-        eni::convert(&serde_path_to_error::deserialize(json).map_err(|error| error.to_string())?)
+    pub fn parse(json: Value) -> Result<Self, String> {
+        eni::convert(&read(json)?)
     }
+}
+
+impl EbsVolume {
+    /// From an attachment message.
+    pub fn parse(json: Value) -> Result<Self, String> {
+        volumes::announced(&read(json)?)
+    }
+}
+
+fn read<T: DeserializeOwned>(mut json: Value) -> Result<T, String> {
+    drop_nulls(&mut json);
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
 }
 
 /// One task of a payload.
@@ -104,5 +117,19 @@ pub fn drop_nulls(json: &mut Value) {
         }
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::task::Ask;
+
+    #[test]
+    fn an_attachment_that_upstream_ignores_asks_for_nothing() {
+        let attachments =
+            ["ElasticNetworkInterface", "s3files"].map(|it| json!({"attachmentType": it}));
+        let task = Definition::parse(&json!({"arn": "task/a", "attachments": attachments}));
+        assert_eq!(task.unwrap().spec.asks, [Ask::Attachment("s3files".into())]);
     }
 }

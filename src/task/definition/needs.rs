@@ -1,6 +1,6 @@
 //! What a container's definition asks of features.
 
-use super::convert::given;
+use super::text::given;
 use super::wire;
 use crate::task::needs::*;
 use crate::task::spec::{Condition, Dependency};

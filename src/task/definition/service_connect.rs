@@ -6,9 +6,8 @@ use std::ops::RangeInclusive;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde_json::Value;
 
-use super::convert::host_name;
-use super::eni::parse;
-use super::{drop_nulls, wire};
+use super::text::{host_name, parse};
+use super::{read, wire};
 use crate::task::{Egress, Ingress, Listener, ServiceConnect, TaskSpec};
 
 pub const ATTACHMENT_TYPE: &str = "serviceconnectdetail";
@@ -20,18 +19,13 @@ pub fn convert(
     task: &TaskSpec,
     inherited: &[String],
 ) -> Result<ServiceConnect, String> {
-    let property = |name| {
-        let found = attachment.attachment_properties.iter().find(|property| property.name == name);
-        found.map(|property| &property.value).ok_or_else(|| format!("it has no {name}"))
-    };
+    let property = |name| attachment.property(name).ok_or_else(|| format!("it has no {name}"));
     let proxy = property("ContainerName")?;
     let proxy = task.index_of(proxy).ok_or(format!("the task has no container {proxy:?}"))?;
     let mut json = serde_json::from_str(property("ServiceConnectConfig")?)
         .map_err(|error| format!("it is not JSON ({error})"))?;
-    drop_nulls(&mut json);
     respell(&mut json);
-    let config: wire::ServiceConnect =
-        serde_path_to_error::deserialize(json).map_err(|error| error.to_string())?;
+    let config: wire::ServiceConnect = read(json)?;
     check_ports(&config, task.eni.is_some())?;
 
     let mut ports = Ports::of(task, &config, inherited);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::convert::given;
+use super::text::given;
 use super::wire;
 use crate::task::{Ask, DockerVolume, EbsVolume, EfsVolume, TaskSpec, VolumeSource};
 
@@ -14,16 +14,27 @@ pub fn convert(wire: &wire::Task, task: &TaskSpec) -> BTreeMap<String, VolumeSou
     let attached =
         wire.attachments.iter().filter(|on| on.attachment_type == EbsVolume::ATTACHMENT_TYPE);
     let attached = attached.map(|attachment| {
-        let property = |name: &str| {
-            let mut properties = attachment.attachment_properties.iter();
-            properties
-                .find(|property| property.name == name)
-                .map(|property| property.value.as_str())
-        };
-        let name = property("volumeName").unwrap_or_default().to_owned();
-        (name, VolumeSource::Ebs(EbsVolume::of(property)))
+        let name = attachment.property("volumeName").unwrap_or_default().to_owned();
+        (name, VolumeSource::Ebs(EbsVolume::of(|name| attachment.property(name))))
     });
     listed.chain(attached).collect()
+}
+
+/// For a volume that comes ahead of its task.
+pub fn announced(attachment: &wire::Attachment) -> Result<EbsVolume, String> {
+    const REQUIRED: [&str; 5] =
+        ["volumeId", "volumeName", "volumeSizeGib", "deviceName", "sourceVolumeHostPath"];
+    let kind = &attachment.attachment_type;
+    if kind != EbsVolume::ATTACHMENT_TYPE {
+        return Err(format!("this agent does not implement the type {kind:?}"));
+    }
+    if let Some(name) =
+        REQUIRED.iter().find(|name| attachment.property(name).is_none_or(str::is_empty))
+    {
+        return Err(format!("it has no {name}"));
+    }
+    let volume = EbsVolume::of(|name| attachment.property(name));
+    volume.check().map(|()| volume)
 }
 
 pub fn unknown(wire: &wire::Task, task: &TaskSpec) -> impl Iterator<Item = Ask> {

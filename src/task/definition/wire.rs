@@ -158,6 +158,13 @@ pub struct Attachment {
     pub attachment_properties: Vec<Property>,
 }
 
+impl Attachment {
+    pub fn property(&self, name: &str) -> Option<&str> {
+        let found = self.attachment_properties.iter().find(|property| property.name == name);
+        found.map(|property| property.value.as_str())
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Typed {
