@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::aws::Ecs;
+use crate::aws::{AwsError, Ecs};
 use crate::base::{Backoff, with_causes};
 use crate::features::{FeatureError, Features};
 use crate::hub::Hub;
@@ -63,23 +63,8 @@ impl Attachments {
         let task_id = task.as_ref().map(|task| task.id());
         let mut fault = "it did not appear".to_owned();
         let confirm = async {
-            let mut backoff = BACKOFF;
-            while let Err(error) = self.until_ready(&attachment).await {
-                let cause = with_causes(&*error);
-                if std::mem::replace(&mut fault, cause) != fault {
-                    tracing::warn!(task_id, "Cannot confirm {what} yet: {fault}");
-                }
-                tokio::time::sleep(backoff.next_pause()).await;
-            }
-            loop {
-                match self.ecs.confirm(&self.identity.cluster, &attachment).await {
-                    Err(error) if !error.is("InvalidParameterException") => {
-                        fault = with_causes(&error)
-                    }
-                    settled => return settled,
-                }
-                tokio::time::sleep(backoff.next_pause()).await;
-            }
+            self.keep_looking(&attachment, &mut fault).await;
+            self.keep_confirming(&attachment, &mut fault).await
         };
         let time_left = expires_at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
         let outcome = tokio::time::timeout(time_left, confirm).await.ok();
@@ -96,6 +81,35 @@ impl Attachments {
             }
         }
         self.hub.disk_outage().wait_out(|| self.store.forget_attachment(arn)).await;
+    }
+
+    /// These two run until they are cancelled, so each leaves its last trouble in `fault`.
+    async fn keep_looking(&self, attachment: &Attachment, fault: &mut String) {
+        let task_id = attachment.task.as_ref().map(|task| task.id());
+        let mut backoff = BACKOFF;
+        while let Err(error) = self.until_ready(attachment).await {
+            let cause = with_causes(&*error);
+            if cause != *fault {
+                tracing::warn!(task_id, "Cannot confirm {} yet: {cause}", attachment.what);
+                *fault = cause;
+            }
+            tokio::time::sleep(backoff.next_pause()).await;
+        }
+    }
+
+    async fn keep_confirming(
+        &self,
+        attachment: &Attachment,
+        fault: &mut String,
+    ) -> Result<(), AwsError> {
+        let mut backoff = BACKOFF;
+        loop {
+            match self.ecs.confirm(&self.identity.cluster, attachment).await {
+                Err(error) if !error.is_invalid() => *fault = with_causes(&error),
+                settled => return settled,
+            }
+            tokio::time::sleep(backoff.next_pause()).await;
+        }
     }
 
     /// A mounted volume is its task's to unmount, or else ours. A task that comes after all mounts it again.

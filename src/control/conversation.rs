@@ -119,9 +119,8 @@ impl Conversation {
 
     /// Returns when it is time for the next connection.
     pub async fn end(self, ending: Ending, outage: &mut Outage) {
-        let Self { socket, since, metrics, .. } = self;
-        drop(socket);
-        metrics.connected.set(0);
+        let since = self.since;
+        drop(self);
         let is_routine = matches!(ending, Ending::Routine) && since.elapsed() > BRIEF;
         if is_routine || since.elapsed() > STABLE {
             outage.backoff.reset();
@@ -129,6 +128,12 @@ impl Conversation {
         if !is_routine {
             outage.failed(&ending).await;
         }
+    }
+}
+
+impl Drop for Conversation {
+    fn drop(&mut self) {
+        self.metrics.connected.set(0);
     }
 }
 

@@ -14,7 +14,7 @@ use crate::task::Capacity;
 
 const AFTER_FAILURE: Backoff =
     Backoff::new(Duration::from_millis(500), Duration::from_secs(15), 2.0);
-/// A whole fleet may be starting at once, and ECS has asked it to slow down.
+/// A whole fleet may be starting at once, and AWS has asked it to slow down.
 const AFTER_OVERLOAD: Backoff = Backoff::new(Duration::from_secs(3), Duration::from_secs(192), 2.0);
 
 /// An answer that asking again would not change.
@@ -73,8 +73,10 @@ impl Registrar {
                         None => Refusal::New(request.cluster, error),
                     });
                 }
-                Err(Setback::Ecs(error)) if error.is_overload() => {
-                    outage.show(&error.to_string());
+                Err(ref setback @ (Setback::Ecs(ref error) | Setback::Tags(ref error)))
+                    if error.is_overload() =>
+                {
+                    outage.show(&with_causes(setback));
                     tokio::time::sleep(overload.next_pause()).await;
                 }
                 Err(setback) => outage.failed(&setback).await,
@@ -197,6 +199,6 @@ async fn add_proof_of_identity(imds: &Imds, request: &mut Registration) -> Resul
 
 /// A missing cluster or permission is not final: a stack may still be creating it.
 fn is_final(error: &AwsError) -> bool {
-    (error.is("InvalidParameterException") || error.is("ClientException"))
+    (error.is_invalid() || error.is("ClientException") || error.is("InactiveInstanceException"))
         && !error.is_unknown_cluster()
 }

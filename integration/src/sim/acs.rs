@@ -30,7 +30,7 @@ pub type Socket = WebSocketStream<TokioIo<Upgraded>>;
 pub enum Command {
     Text(String),
     Binary(Vec<u8>),
-    Close(u16),
+    Close(u16, &'static str),
     Cut,
     GoSilent,
 }
@@ -40,15 +40,15 @@ impl fmt::Display for Command {
         match self {
             Command::Text(frame) => write!(f, "text frame {frame:.200}"),
             Command::Binary(frame) => write!(f, "binary frame of {} bytes", frame.len()),
-            Command::Close(code) => write!(f, "close with code {code}"),
+            Command::Close(code, reason) => write!(f, "close with code {code} {reason}"),
             Command::Cut => f.write_str("cut"),
             Command::GoSilent => f.write_str("go silent"),
         }
     }
 }
 
-pub fn close_frame(code: u16) -> Message {
-    Message::Close(Some(CloseFrame { code: code.into(), reason: "".into() }))
+pub fn close_frame(code: u16, reason: &str) -> Message {
+    Message::Close(Some(CloseFrame { code: code.into(), reason: reason.into() }))
 }
 
 #[derive(Default)]
@@ -262,7 +262,7 @@ pub async fn converse(shared: Arc<Shared>, mut socket: Socket, wants_credentials
                 let frame = match command {
                     Some(Command::Text(frame)) => Message::text(frame),
                     Some(Command::Binary(frame)) => Message::binary(frame),
-                    Some(Command::Close(code)) => close_frame(code),
+                    Some(Command::Close(code, reason)) => close_frame(code, reason),
                     Some(Command::GoSilent) => future::pending().await,
                     Some(Command::Cut) | None => break,
                 };

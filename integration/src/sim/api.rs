@@ -145,7 +145,13 @@ impl State {
         let arn = if is_first {
             self.create_instance(cluster, text(&request["clientToken"]))
         } else {
-            let ec2_id = self.imds.instance_id.clone();
+            let (ec2_id, arn) =
+                (self.imds.instance_id.clone(), text(&request["containerInstanceArn"]));
+            // As operators' logs have it. Only ACS is known to say InactiveInstanceException.
+            if self.instances.iter().any(|it| it.arn == arn && !it.is_active) {
+                let message = format!("Container instance {arn} is inactive.");
+                return Err(Refusal::error(400, "ClientException", &message));
+            }
             let instance =
                 self.find_instance(&request["cluster"], &request["containerInstanceArn"])?;
             if instance.ec2_id != ec2_id {

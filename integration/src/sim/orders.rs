@@ -139,7 +139,16 @@ impl Simulator {
     /// Ends the ACS connection with a close frame.
     #[track_caller]
     pub fn close(&self, code: u16) {
-        self.shared.lock().end_connection(Command::Close(code));
+        self.shared.lock().end_connection(Command::Close(code, ""));
+    }
+
+    /// Deregisters the instance, as an operator may, and ends its ACS connection over that.
+    #[track_caller]
+    pub fn deregister(&self) {
+        let mut state = self.shared.lock();
+        state.instances.last_mut().expect("an instance has registered").is_active = false;
+        state
+            .end_connection(Command::Close(1008, "InactiveInstanceException: It is deregistered."));
     }
 
     /// Ends the ACS connection without a close frame.

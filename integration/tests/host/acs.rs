@@ -80,6 +80,17 @@ fn a_deregistered_instance_keeps_its_tasks_and_its_identity() {
     host.ecs.recover(ACS_CONNECT);
     host.restart_agent();
     assert_eq!(host.ecs.registered_clusters(), ["lab"]);
+
+    // The reason for a close is enough: the agent does not come back to be refused.
+    let attempts = host.ecs.received(ACS_CONNECT).len();
+    host.ecs.deregister();
+    host.await_status(&["was deregistered"]);
+    assert_eq!(host.ecs.received(ACS_CONNECT).len(), attempts);
+
+    host.sh("systemctl restart ecs || true");
+    assert_eq!(host.await_agent_failure(), 5);
+    host.await_journal(&["is inactive", "delete agent.db"]);
+    assert!(is_running(&host, &task, "app"));
 }
 
 #[test]

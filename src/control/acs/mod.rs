@@ -5,6 +5,7 @@ mod frames;
 mod messages;
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -15,8 +16,8 @@ use tokio::time::sleep;
 use self::messages::Messages;
 use super::attachments::Expect;
 use super::conversation::{Conversation, Ending, Heard, Setback};
-use crate::aws::{Aws, ConnectError, Ecs, Socket, WebSocketUrl};
-use crate::base::{Backoff, version};
+use crate::aws::{Aws, Ecs, Socket, WebSocketUrl};
+use crate::base::{Backoff, version, with_causes};
 use crate::docker::Docker;
 use crate::hub::{Hub, Order, Outage, Pulse, Topic};
 use crate::identity::Identity;
@@ -52,16 +53,8 @@ impl Acs {
         loop {
             let socket = match pulse.during(self.connect(!has_connected)).await {
                 Ok(socket) => socket,
-                Err(Setback::Connect(ConnectError::Refused { body, .. }))
-                    if body.contains("InactiveInstanceException") =>
-                {
-                    // Not one more failed attempt of the same outage, so it gets its own line.
-                    let text = "Waiting for an hour: ECS answers InactiveInstanceException, so this instance was deregistered; \
-                        to join again, delete agent.db and restart the agent";
-                    tracing::error!(message_id = id::DEREGISTERED, "{text}");
-                    self.hub.status.set(Topic::Link, text);
-                    self.hub.is_deregistered.send_replace(true);
-                    pulse.during(sleep(AFTER_DEREGISTRATION)).await;
+                Err(setback) if tells_of_deregistration(&setback) => {
+                    pulse.during(self.sit_out_deregistration()).await;
                     continue;
                 }
                 Err(setback) => {
@@ -78,9 +71,24 @@ impl Acs {
 
             let mut conversation = Conversation::begin(socket, &self.hub.metrics.acs);
             let Err(ending) = self.converse(&mut conversation, &mut messages, &mut pulse).await;
-            self.hub.status.set(Topic::Link, "Waiting for a new connection to ECS");
-            pulse.during(conversation.end(ending, &mut outage)).await;
+            if tells_of_deregistration(&ending) {
+                drop(conversation);
+                pulse.during(self.sit_out_deregistration()).await;
+            } else {
+                self.hub.status.set(Topic::Link, "Waiting for a new connection to ECS");
+                pulse.during(conversation.end(ending, &mut outage)).await;
+            }
         }
+    }
+
+    /// It is not one more failed attempt of the same outage, so it gets its own line.
+    async fn sit_out_deregistration(&self) {
+        let text = "Waiting for an hour: ECS answers InactiveInstanceException, so this instance was deregistered; \
+            to join again, delete agent.db and restart the agent";
+        tracing::error!(message_id = id::DEREGISTERED, "{text}");
+        self.hub.status.set(Topic::Link, text);
+        self.hub.is_deregistered.send_replace(true);
+        sleep(AFTER_DEREGISTRATION).await;
     }
 
     async fn converse(
@@ -135,4 +143,9 @@ impl Acs {
         ];
         Ok(self.aws.dial(&WebSocketUrl::new(&endpoint, &query)?).await?)
     }
+}
+
+/// ECS may say so in answer to the discovery or the upgrade, or as its reason for closing.
+fn tells_of_deregistration(error: &(dyn Error + Sync)) -> bool {
+    with_causes(error).contains("InactiveInstanceException")
 }

@@ -51,30 +51,32 @@ struct Schedule {
 impl Tcs {
     pub async fn run(self) {
         let mut pulse = self.hub.pulses.enrol("the TCS connection");
+        // Every wait in there has a deadline.
+        pulse.during(self.keep_connected()).await
+    }
+
+    async fn keep_connected(&self) {
         let mut outage =
             Outage::new(&self.hub.status, Topic::Telemetry, "the telemetry connection", BACKOFF);
         let mut schedule = Schedule { next_cycle: Instant::now(), cycles: 0, runtime: None };
         let is_deregistered = &self.hub.is_deregistered;
-        // Every wait in here has a deadline.
-        pulse.during(async {
-            loop {
-                hub::until(is_deregistered, false).await;
-                let (socket, url) = match self.connect().await {
-                    Ok(connected) => connected,
-                    Err(setback) => {
-                        outage.failed(&setback).await;
-                        continue;
-                    }
-                };
-                outage.over();
-                let mut conversation = Conversation::begin(socket, &self.hub.metrics.tcs);
-                let ending = tokio::select! {
-                    Err(ending) = self.converse(&mut conversation, &url, &mut schedule) => ending,
-                    () = hub::until(is_deregistered, true) => Ending::Routine,
-                };
-                conversation.end(ending, &mut outage).await;
-            }
-        }).await
+        loop {
+            hub::until(is_deregistered, false).await;
+            let (socket, url) = match self.connect().await {
+                Ok(connected) => connected,
+                Err(setback) => {
+                    outage.failed(&setback).await;
+                    continue;
+                }
+            };
+            outage.over();
+            let mut conversation = Conversation::begin(socket, &self.hub.metrics.tcs);
+            let ending = tokio::select! {
+                Err(ending) = self.converse(&mut conversation, &url, &mut schedule) => ending,
+                () = hub::until(is_deregistered, true) => Ending::Routine,
+            };
+            conversation.end(ending, &mut outage).await;
+        }
     }
 
     async fn connect(&self) -> Result<(Socket, WebSocketUrl), Setback> {

@@ -89,7 +89,7 @@ impl State {
         let cycle = session.gatherer.add(&frame, &self.tasks).map_err(in_message)?;
         if have_expired {
             // What ECS does here is not known. Hanging up leads to an upgrade, whose refusal is.
-            return Ok(close_frame(POLICY_VIOLATION));
+            return Ok(close_frame(POLICY_VIOLATION, ""));
         }
         self.tcs.cycles.extend(cycle.map(|parts| Cycle {
             kind: kind.into(),
@@ -121,7 +121,7 @@ pub async fn converse(shared: Arc<Shared>, mut socket: Socket, upgrade: Parts, q
             command = commands.recv() => match command {
                 Some(Command::Text(frame)) => Message::text(frame),
                 Some(Command::Binary(frame)) => Message::binary(frame),
-                Some(Command::Close(code)) => close_frame(code),
+                Some(Command::Close(code, reason)) => close_frame(code, reason),
                 Some(Command::GoSilent) => future::pending().await,
                 Some(Command::Cut) | None => break,
             },

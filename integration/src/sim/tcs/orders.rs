@@ -62,7 +62,7 @@ impl Simulator {
 
     #[track_caller]
     pub fn close_tcs(&self, code: u16) {
-        self.order_tcs(Command::Close(code));
+        self.order_tcs(Command::Close(code, ""));
     }
 
     /// Keeps the connection open, but neither reads nor writes on it again.
