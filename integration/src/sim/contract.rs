@@ -94,7 +94,12 @@ const RESOURCE: Shape = Object(&[
 
 const ATTRIBUTE: Shape = Object(&[
     Required("name", Matching("an attribute's name", |text| is_name(text, 128, r"_-./\"))),
-    Optional("value", Text(0, 128)),
+    Optional(
+        "value",
+        Matching("an attribute's value", |text| {
+            text.is_empty() || (is_name(text, 128, r"_-.@/\: ") && text.trim() == text)
+        }),
+    ),
 ]);
 
 const CLUSTER_CREATION: Shape = Object(&[Required("clusterName", CLUSTER)]);

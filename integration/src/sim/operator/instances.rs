@@ -1,4 +1,4 @@
-//! What ECS tells of clusters and container instances.
+//! Clusters and container instances, as an operator sees and drains them.
 
 use std::collections::BTreeSet;
 
@@ -45,6 +45,19 @@ impl State {
             }
         }
         Ok(json!({"containerInstances": found, "failures": failures}))
+    }
+
+    pub(super) fn update_instances(&mut self, input: &Value) -> Result<Value, ApiError> {
+        let (cluster, names) = (self.cluster_of(input)?, items(&input["containerInstances"]));
+        let is_meant = |it: &&mut Instance| {
+            it.cluster == cluster && names.iter().any(|name| is_named(&it.arn, name))
+        };
+        let meant: Vec<_> = self.instances.iter_mut().filter(is_meant).collect();
+        if let Some(gone) = meant.iter().find(|instance| !instance.is_active) {
+            return Err(ApiError::invalid(format!("Container instance {} is inactive.", gone.arn)));
+        }
+        meant.into_iter().for_each(|it| it.is_draining = input["status"] == "DRAINING");
+        self.describe_instances(input)
     }
 
     fn describe_instance(&self, instance: &Instance, with_tags: bool) -> Value {

@@ -137,6 +137,9 @@ impl State {
             "DescribeContainerInstances" => {
                 self.describe_instances(checked(&shapes::INSTANCE_QUERY)?)
             }
+            "UpdateContainerInstancesState" => {
+                self.update_instances(checked(&shapes::INSTANCE_UPDATE)?)
+            }
             _ => Err(ApiError::unplayed(operation)),
         }
     }

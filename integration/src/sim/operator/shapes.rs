@@ -274,5 +274,11 @@ pub const CLUSTER_LISTING: Shape = Object(&[PAGE_SIZE, PAGE]);
 pub const INSTANCE_QUERY: Shape =
     Object(&[IN_CLUSTER, Required("containerInstances", List(&WORD, 100)), WITH_TAGS]);
 
+pub const INSTANCE_UPDATE: Shape = Object(&[
+    IN_CLUSTER,
+    Required("containerInstances", List(&WORD, 10)),
+    Required("status", OneOf(&["ACTIVE", "DRAINING"])),
+]);
+
 pub const INSTANCE_LISTING: Shape =
     Object(&[IN_CLUSTER, Optional("status", WORD), Optional("filter", NO_CHOICE), PAGE_SIZE, PAGE]);

@@ -44,17 +44,18 @@ const CONTAINER_METRICS: Shape = Object(&[
     Optional("restartStatsSet", Object(&[Required("restartCount", COUNT)])),
 ]);
 
+/// In a container's first 30 s, upstream sends whichever of these it has samples for, even none.
 const NETWORK: Shape = Object(&[
-    Required("rxBytes", COUNTS),
-    Required("rxPackets", COUNTS),
-    Required("rxErrors", COUNTS),
-    Required("rxDropped", COUNTS),
-    Required("rxBytesPerSecond", AMOUNTS),
-    Required("txBytes", COUNTS),
-    Required("txPackets", COUNTS),
-    Required("txErrors", COUNTS),
-    Required("txDropped", COUNTS),
-    Required("txBytesPerSecond", AMOUNTS),
+    Optional("rxBytes", COUNTS),
+    Optional("rxPackets", COUNTS),
+    Optional("rxErrors", COUNTS),
+    Optional("rxDropped", COUNTS),
+    Optional("rxBytesPerSecond", AMOUNTS),
+    Optional("txBytes", COUNTS),
+    Optional("txPackets", COUNTS),
+    Optional("txErrors", COUNTS),
+    Optional("txDropped", COUNTS),
+    Optional("txBytesPerSecond", AMOUNTS),
 ]);
 
 const VOLUME_METRICS: Shape = Object(&[
@@ -86,7 +87,8 @@ const SERIES_GROUP: Shape = Object(&[
         "dimensions",
         List(&Object(&[Required("key", ID), Required("value", Text(0, 1024))]), 30),
     ),
-    Required("metricType", OneOf(&["1", "2"])),
+    // For a series without a direction, upstream sends it empty. The model lets it be left out.
+    Optional("metricType", OneOf(&["1", "2", ""])),
     Required("generalMetrics", List(&SERIES, usize::MAX)),
 ]);
 

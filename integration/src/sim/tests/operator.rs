@@ -163,6 +163,27 @@ fn a_task_is_placed_only_where_it_fits() {
     wait::until("the agent to be missed", || reason(json!({}), 1).1 == "AGENT");
 }
 
+#[test]
+fn a_draining_instance_gets_no_task_until_it_is_active_again() {
+    let (bench, _socket) = connected();
+    let set = |status: &str| {
+        let input =
+            json!({"containerInstances": [bench.sim.instance_arn(), "absent"], "status": status});
+        bench.ecs("UpdateContainerInstancesState", input)
+    };
+    let starts = || {
+        let reply = bench.run(&definition(json!({}), json!({})), json!({}));
+        reply.is_ok_and(|reply| items(&reply["tasks"]).len() == 1)
+    };
+    let reply = set("DRAINING").unwrap();
+    assert_eq!(reply["containerInstances"][0]["status"], "DRAINING");
+    assert_eq!(reply["failures"][0]["reason"], "MISSING");
+    assert!(!starts());
+    assert_eq!(set("INACTIVE").unwrap_err().kind, "InvalidParameterException");
+    set("ACTIVE").unwrap();
+    assert!(starts());
+}
+
 /// The fields that no host test can follow into Docker.
 #[test]
 fn logins_swap_and_restarts_are_in_the_payload() {

@@ -61,6 +61,7 @@ fn a_wrong_registration_is_a_violation() {
         ),
         ("totalResources", json!([]), "has no CPU"),
         ("attributes", json!([{"name": "tier", "value": "edge"}]), "custom attribute tier"),
+        ("attributes", json!([{"name": "ecs.a", "value": "1+2"}]), "an attribute's value"),
         ("attributes", json!([{"value": "edge"}]), "$.attributes[0].name is missing"),
     ] {
         assert_eq!(bench.call(REGISTER, &with(good(), field, value)).0, 400, "{problem}");

@@ -102,6 +102,14 @@ fn changed(mut message: Value, pointer: &str, value: impl Into<Value>) -> Value 
 }
 
 #[test]
+fn a_young_containers_traffic_may_be_incomplete_as_upstream_sends_it() {
+    let mut link = Link::new();
+    let mut message = link.metrics("a", true, "app");
+    message["taskMetrics"][0]["containerMetrics"][0]["networkStatsSet"] = json!({});
+    assert_eq!(link.publish(METRICS, &message), "AckPublishMetric");
+}
+
+#[test]
 fn messages_are_acknowledged_and_gathered_into_cycles() {
     let mut link = Link::new();
     let runtime = json!({"type": "ContainerRuntime", "status": "OK", "lastUpdated": 1.8e9, "lastStatusChange": 1.8e9});

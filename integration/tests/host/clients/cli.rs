@@ -80,6 +80,13 @@ fn the_instance_is_listed_with_what_is_left_of_it(host: &Host) {
     let second = host.aws("ecs run-task --cluster lab --task-definition web");
     let failure = json!({"arn": arn, "reason": "RESOURCE:PORTS", "detail": "port 8081 is taken"});
     assert_eq!(second, json!({"tasks": [], "failures": [failure]}));
+
+    for status in ["DRAINING", "ACTIVE"] {
+        host.aws(&format!(
+            "ecs update-container-instances-state --cluster lab --container-instances {arn} --status {status}"
+        ));
+        assert_eq!(host.ecs.is_draining(), status == "DRAINING");
+    }
 }
 
 fn app(more: Value) -> Value {
