@@ -120,6 +120,11 @@ fn credentials_are_served_right_after_a_restart_with_aws_unreachable() {
         assert_eq!(own_credentials(&host, &task), served(&rotated), "after {disturbance}");
     }
     assert_eq!(host.ecs.connections(), 1);
+
+    // With only the state file to go by, the answer is "not yet", which an SDK retries.
+    host.sh("rm -r /run/ecsd/credentials; systemctl restart ecs");
+    let reply = credentials_by_id(&host, &role);
+    assert_fields(&reply, json!({"code": "CredentialsUninitialized", "HTTPErrorCode": 503}));
 }
 
 #[test]
