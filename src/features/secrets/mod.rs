@@ -1,6 +1,7 @@
 //! Secrets from SSM and Secrets Manager, as variables and as log options.
 
 mod managed;
+mod redact;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,10 +14,6 @@ use super::{Feature, Hook, NEW_PREFIX, done, firelens};
 use crate::aws::PARAMETERS_IN_A_CALL;
 use crate::base::Secret;
 use crate::task::{ContainerRequest, SecretRef, SecretStore, Task, TaskArn, TaskSpec};
-
-/// A shorter word of a message may be part of a secret by chance, and gives little away.
-const SHORTEST_TELLING_WORD: usize = 4;
-const REDACTED: &str = "<redacted>";
 
 #[derive(Debug, thiserror::Error)]
 enum SecretError {
@@ -34,8 +31,12 @@ enum SecretError {
     NoVariable(String),
 }
 
-/// Region and `valueFrom`.
-type Source = (String, String);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Source {
+    region: String,
+    value_from: String,
+}
+
 type Values = BTreeMap<Source, Secret>;
 
 pub struct Secrets {
@@ -70,16 +71,16 @@ impl Secrets {
         let mut sources: Vec<_> = stored_in(spec, SecretStore::Parameters).map(source).collect();
         sources.sort();
         sources.dedup();
-        let regions = sources.chunk_by(|a, b| a.0 == b.0);
+        let regions = sources.chunk_by(|a, b| a.region == b.region);
         let batches = regions.flat_map(|sources| sources.chunks(PARAMETERS_IN_A_CALL));
         let batches: Vec<_> = batches.map(|batch| self.batch(&spec.arn, batch)).collect();
         Ok(try_join_all(batches).await?.into_iter().flatten().collect())
     }
 
     async fn batch(&self, task: &TaskArn, sources: &[Source]) -> Result<Values, SecretError> {
-        let names: &Vec<_> = &sources.iter().map(|(_, name)| name.as_str()).collect();
-        let call =
-            |signer| async move { self.calls.aws.parameters(&signer, &sources[0].0, names).await };
+        let names: &Vec<_> = &sources.iter().map(|source| source.value_from.as_str()).collect();
+        let region = &sources[0].region;
+        let call = |signer| async move { self.calls.aws.parameters(&signer, region, names).await };
         let found = self.calls.make(Some(task), call).await;
         let found = found.map_err(|error| SecretError::Parameters(names.join(", "), error))?;
         let absent: Vec<_> = names
@@ -110,8 +111,9 @@ impl Secrets {
                 let call =
                     |signer| async move { self.calls.aws.secret(&signer, region, version).await };
                 let whole = self.calls.make(Some(&spec.arn), call).await;
-                let whole = whole
-                    .map_err(|error| SecretError::Managed(users[0].0.value_from.clone(), error))?;
+                let (first, _) = users[0];
+                let whole =
+                    whole.map_err(|error| SecretError::Managed(first.value_from.clone(), error))?;
                 let mut values = Values::new();
                 for (secret, key) in users {
                     let value = managed::pick(whole.as_ref(), key.as_deref());
@@ -133,19 +135,7 @@ fn stored_in(spec: &TaskSpec, store: SecretStore) -> impl Iterator<Item = &Secre
 }
 
 fn source(secret: &SecretRef) -> Source {
-    (secret.region.clone(), secret.value_from.clone())
-}
-
-/// Docker quotes a log option that it does not like, or only the host name out of it.
-fn without(secret: &str, message: &str) -> String {
-    let is_in_word = |c: char| c.is_alphanumeric() || "-_.".contains(c);
-    let redact = |part: &str| {
-        let word = part.trim_end_matches(|c| !is_in_word(c));
-        let tells = word.len() >= SHORTEST_TELLING_WORD && secret.contains(word);
-        [if tells { REDACTED } else { word }, &part[word.len()..]].concat()
-    };
-    let redact_words = |text: &str| text.split_inclusive(|c| !is_in_word(c)).map(redact).collect();
-    message.split(secret).map(redact_words).collect::<Vec<String>>().join(REDACTED)
+    Source { region: secret.region.clone(), value_from: secret.value_from.clone() }
 }
 
 impl Feature for Secrets {
@@ -210,7 +200,7 @@ impl Feature for Secrets {
         match self.values.get(&task.spec.arn) {
             Some(values) => (options.map(|secret| values[&source(secret)].expose()))
                 .filter(|value| !value.is_empty())
-                .fold(message, |message, value| without(value, &message)),
+                .fold(message, |message, value| redact::without(value, &message)),
             None if options.peek().is_none() => message,
             None => {
                 "Docker's message may quote a secret log option; see journalctl -u docker".into()
@@ -221,22 +211,5 @@ impl Feature for Secrets {
     fn wind_up<'a>(&'a self, task: &'a Task) -> Hook<'a> {
         self.values.forget(&task.spec.arn);
         done()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn neither_a_secret_nor_a_part_of_it_is_repeated() {
-        let secret = "tcp://key-123.logs.example:514";
-        assert_eq!(
-            without(
-                secret,
-                &format!("bad address \"{secret}\": dial tcp: lookup key-123.logs.example: no")
-            ),
-            "bad address \"<redacted>\": dial tcp: lookup <redacted>: no"
-        );
     }
 }

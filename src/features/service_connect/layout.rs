@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use crate::features::files::{self, FileError};
 use crate::task::ContainerRequest;
 
 const USER: u32 = 20000;
@@ -13,14 +14,6 @@ const LOGS: &str = "/var/log/ecs/service_connect";
 const ADMIN_SOCKET: &str = "appnet_admin.sock";
 const XDS_SOCKET: &str = "envoy_xds.sock";
 const RELAY_MOUNT: &str = "/var/run/ecs/relay/";
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {}", path.display())]
-pub struct DirectoryError {
-    action: &'static str,
-    path: PathBuf,
-    source: io::Error,
-}
 
 /// The host's directories for one container: a task's proxy, by the task's id, or the relay.
 #[derive(Clone, Copy)]
@@ -56,7 +49,7 @@ impl Home<'_> {
         request: &mut ContainerRequest,
         instance_arn: &str,
         logs_to_files: bool,
-    ) -> Result<(), DirectoryError> {
+    ) -> Result<(), FileError> {
         request.config.set("User", USER.to_string());
         request.set_variable("APPNET_AGENT_ADMIN_MODE", "uds");
         request
@@ -66,7 +59,7 @@ impl Home<'_> {
         }
         // The image does not know the certificate authorities of isolated partitions.
         if !matches!(instance_arn.split(':').nth(1), Some("aws" | "aws-cn" | "aws-us-gov")) {
-            request.host_config.push("Binds", "/etc/pki:/etc/pki");
+            request.bind(Path::new("/etc/pki"), "/etc/pki", &[]);
         }
         let mut mounts = vec![(self.sockets(), "/var/run/ecs/"), (RELAY.sockets(), RELAY_MOUNT)];
         if logs_to_files {
@@ -74,25 +67,15 @@ impl Home<'_> {
             mounts.push((self.logs(), "/var/log/"));
         }
         for (path, inside) in mounts {
-            request.host_config.push("Binds", format!("{}:{inside}", path.display()));
-            make_private(&path).map_err(|source| DirectoryError {
-                action: "make",
-                path,
-                source,
-            })?;
+            request.bind(&path, inside, &[]);
+            make_private(&path).map_err(FileError::at(&path))?;
         }
         Ok(())
     }
 
-    pub fn remove(self) -> Result<(), DirectoryError> {
-        [self.sockets(), self.logs()].into_iter().try_for_each(|path| {
-            match fs::remove_dir_all(&path) {
-                Err(source) if source.kind() != io::ErrorKind::NotFound => {
-                    Err(DirectoryError { action: "remove", path, source })
-                }
-                _ => Ok(()),
-            }
-        })
+    pub async fn remove(self) -> Result<(), FileError> {
+        files::remove_directory(&self.sockets()).await?;
+        files::remove_directory(&self.logs()).await
     }
 }
 

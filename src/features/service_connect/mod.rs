@@ -240,6 +240,6 @@ impl Feature for ServiceConnect {
             return done();
         }
         self.drains.lock().expect("panics abort").remove(&spec.arn);
-        Box::pin(async { Ok(Home(spec.arn.id()).remove()?) })
+        Box::pin(async { Ok(Home(spec.arn.id()).remove().await?) })
     }
 }

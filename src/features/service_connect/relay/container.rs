@@ -15,9 +15,10 @@ use super::output::{self, LogFile};
 use super::{CONTAINER, Plan, STARTS};
 
 use crate::docker::{Docker, DockerError};
+use crate::features::files::FileError;
 use crate::features::mounts;
 use crate::features::service_connect::image::{self, ImageError};
-use crate::features::service_connect::layout::{self, DirectoryError, RELAY};
+use crate::features::service_connect::layout::{self, RELAY};
 use crate::task::{ContainerRequest, Phase};
 use crate::upstream;
 
@@ -35,7 +36,7 @@ pub enum RelayError {
     #[error(transparent)]
     Image(#[from] ImageError),
     #[error(transparent)]
-    Directory(#[from] DirectoryError),
+    Directory(#[from] FileError),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -114,7 +115,7 @@ async fn remove_upstreams(docker: &Docker) -> Result<(), DockerError> {
     Ok(())
 }
 
-fn request(plan: &Plan, image: &str) -> Result<ContainerRequest, DirectoryError> {
+fn request(plan: &Plan, image: &str) -> Result<ContainerRequest, FileError> {
     let nanoseconds = |seconds: u64| seconds * 1_000_000_000;
     let mut request = ContainerRequest::default();
     request.config.set("Image", image);

@@ -139,12 +139,16 @@ impl Keeper {
     async fn start_unless_running(&self) -> Result<(), FeatureError> {
         let _unit = self.unit.lock().await;
         self.is_wanted.send_if_modified(|wanted| !std::mem::replace(wanted, true));
+        let state = self.systemd.active_state(UNIT).await?;
+        // This is asked twice a second, and a relay that runs has read its plan.
+        if state == "active" {
+            return Ok(());
+        }
         if Plan::read().is_none() {
             let identity = self.hub.board.identity().ok_or("the host is not registered")?;
             PLAN.write(&self.plan(&identity).await?);
         }
-        let is_down = matches!(&*self.systemd.active_state(UNIT).await?, "inactive" | "failed");
-        if is_down
+        if matches!(&*state, "inactive" | "failed")
             && self
                 .systemd
                 .jobs()

@@ -1,0 +1,34 @@
+//! Keeping a secret out of Docker's messages.
+
+/// A shorter word of a message may be part of a secret by chance, and gives little away.
+const SHORTEST_TELLING_WORD: usize = 4;
+const REDACTED: &str = "<redacted>";
+
+/// Docker quotes a log option that it does not like, or only the host name out of it.
+pub fn without(secret: &str, message: &str) -> String {
+    let is_in_word = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    let redact = |part: &str| {
+        let word = part.trim_end_matches(|c| !is_in_word(c));
+        let tells = word.len() >= SHORTEST_TELLING_WORD && secret.contains(word);
+        [if tells { REDACTED } else { word }, &part[word.len()..]].concat()
+    };
+    let redact_words = |text: &str| text.split_inclusive(|c| !is_in_word(c)).map(redact).collect();
+    message.split(secret).map(redact_words).collect::<Vec<String>>().join(REDACTED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_a_secret_nor_a_part_of_it_is_repeated() {
+        let secret = "tcp://key-123.logs.example:514";
+        assert_eq!(
+            without(
+                secret,
+                &format!("bad address \"{secret}\": dial tcp: lookup key-123.logs.example: no")
+            ),
+            "bad address \"<redacted>\": dial tcp: lookup <redacted>: no"
+        );
+    }
+}
