@@ -10,6 +10,8 @@ mod doctor;
 // Floor 5
 mod daemon;
 mod install;
+#[cfg(test)]
+mod simulation;
 // Floor 4
 mod boot;
 mod control;

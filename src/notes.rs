@@ -46,6 +46,6 @@ pub fn listen_for_root(socket: &Path) -> std::io::Result<UnixListener> {
     fs::set_permissions(socket, fs::Permissions::from_mode(ROOT_ONLY)).map(|()| listener)
 }
 
-fn make_run_directory() -> std::io::Result<()> {
+pub fn make_run_directory() -> std::io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(RUN_DIRECTORY)
 }

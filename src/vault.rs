@@ -23,9 +23,10 @@ pub struct Grant {
     pub reply: Memo,
 }
 
-#[derive(Clone)]
+/// The default keeps nothing for the next process.
+#[derive(Clone, Default)]
 pub struct Vault {
-    directory: PathBuf,
+    directory: Option<PathBuf>,
     grants: Arc<RwLock<HashMap<CredentialsId, Arc<Grant>>>>,
 }
 
@@ -38,7 +39,7 @@ impl Vault {
             serde_json::from_slice::<Vec<Record>>(&fs::read(file.path()).ok()?).ok()
         });
         Self {
-            directory: directory.to_owned(),
+            directory: Some(directory.to_owned()),
             grants: Arc::new(RwLock::new(records.flatten().filter_map(Record::restore).collect())),
         }
     }
@@ -109,16 +110,17 @@ impl Vault {
 
     /// One file a task. A failure costs only the head start after a restart.
     fn write(&self, task: &TaskArn) {
+        let Some(directory) = &self.directory else { return };
         let grants = self.grants.read().expect("panics abort");
         let records: Vec<_> = grants
             .values()
             .filter(|grant| grant.task == *task)
             .filter_map(|grant| Record::of(grant))
             .collect();
-        let path = self.directory.join(format!("{}.json", task.id()));
+        let path = directory.join(format!("{}.json", task.id()));
         let result = match records.is_empty() {
             true => remove_file_if_present(&path),
-            false => (fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.directory))
+            false => (fs::DirBuilder::new().recursive(true).mode(0o700).create(directory))
                 .and_then(|()| replace_file(&path, &serde_json::to_vec(&records)?, ROOT_ONLY)),
         };
         if let Err(error) = result {

@@ -13,5 +13,7 @@ pub use acs::Acs;
 pub use attachments::Attachments;
 pub use capabilities::capabilities;
 pub use outbox::Outbox;
+#[cfg(test)]
+pub use outbox::Post;
 pub use registration::{Refusal, Registrar};
 pub use tcs::Tcs;

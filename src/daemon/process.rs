@@ -4,6 +4,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Daemon, Settings};
 use crate::base::{version, with_causes};
+use crate::hub::Blame;
 use crate::logs::{Log, id};
 use crate::systemd::{self, Inherited, notify};
 
@@ -21,6 +22,7 @@ pub async fn run() -> Ending {
     tracing::info!(message_id = id::STARTED, "Starting {}", version::banner());
 
     let mut daemon = Daemon::default();
+    daemon.hub.blame = Blame::take_up();
     daemon.loops.spawn(log.clone().count_floods());
     let outcome = tokio::select! {
         biased;

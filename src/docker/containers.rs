@@ -1,7 +1,9 @@
 use std::time::Duration;
 
 use bollard::errors::Error;
-use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ContainerSummaryStateEnum};
+use bollard::models::{
+    ContainerCreateBody, ContainerInspectResponse, ContainerSummary, ContainerSummaryStateEnum,
+};
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, LogsOptions, RemoveContainerOptions,
     StopContainerOptions,
@@ -13,7 +15,7 @@ use jiff::Timestamp;
 use super::api_version::ApiVersion;
 use super::error::{if_present, within};
 use super::{Docker, DockerError, QUICK, SLOW, Sandbox, filters, inspect};
-use crate::task::{ContainerRequest, HealthCheck, Observation, Survivor, labels};
+use crate::task::{ContainerRequest, HealthCheck, Observation, Survivor, TaskArn, labels};
 
 /// How long Docker may take over a stop, beyond the container's own grace.
 const STOP_MARGIN: Duration = Duration::from_mins(2);
@@ -155,21 +157,34 @@ impl Docker {
 
     /// Every container that was made for this container instance.
     pub async fn survivors(&self, instance_arn: &str) -> Result<Vec<Survivor>, DockerError> {
-        let label = format!("{}={instance_arn}", labels::INSTANCE);
-        let options = ListContainersOptions {
-            all: true,
-            filters: filters([("label", &[&label])]),
-            ..Default::default()
-        };
         let mut survivors = Vec::new();
-        for id in within(QUICK, self.api().await?.list_containers(Some(options)))
-            .await?
-            .into_iter()
-            .filter_map(|listed| listed.id)
-        {
+        for id in self.made_for(instance_arn, &[]).await?.into_iter().filter_map(|it| it.id) {
             survivors.extend(self.inspect(&id).await?.map(inspect::survivor));
         }
         Ok(survivors)
+    }
+
+    /// The task and the id of each of those that has never been started.
+    pub async fn unstarted(
+        &self,
+        instance_arn: &str,
+    ) -> Result<Vec<(TaskArn, String)>, DockerError> {
+        let entry = |listed: ContainerSummary| {
+            Some((TaskArn::parse(listed.labels?.get(labels::TASK_ARN)?).ok()?, listed.id?))
+        };
+        Ok(self.made_for(instance_arn, &["created"]).await?.into_iter().filter_map(entry).collect())
+    }
+
+    /// With no `states`, in any state.
+    async fn made_for(
+        &self,
+        instance_arn: &str,
+        states: &[&str],
+    ) -> Result<Vec<ContainerSummary>, DockerError> {
+        let label = format!("{}={instance_arn}", labels::INSTANCE);
+        let filters = filters([("label", &[&label]), ("status", states)]);
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        within(QUICK, self.api().await?.list_containers(Some(options))).await
     }
 
     async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>, DockerError> {

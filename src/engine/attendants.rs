@@ -1,40 +1,41 @@
 //! The work that features do beside a container, for as long as one run of it lasts.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use tokio::task::AbortHandle;
 
 use super::Context;
-use super::driver::{Mail, Mailbox};
+use super::mail::{Mail, Mailbox};
 use crate::task::Task;
 
 pub struct Attendants {
     mailbox: Mailbox,
     /// By container, each with the start of the run that it is for.
-    current: HashMap<usize, (Timestamp, AbortHandle)>,
+    current: BTreeMap<usize, (Timestamp, AbortHandle)>,
 }
 
 impl Attendants {
     pub fn new(mailbox: Mailbox) -> Self {
-        Self { mailbox, current: HashMap::new() }
+        Self { mailbox, current: BTreeMap::new() }
     }
 
     pub fn follow(&mut self, context: &Arc<Context>, task: &Task) {
         let is_over = |index: &usize, (since, _): &mut (Timestamp, _)| {
             task.containers[*index].running_since() != Some(*since)
         };
-        self.current.extract_if(is_over).for_each(|(_, (_, work))| work.abort());
+        self.current.extract_if(.., is_over).for_each(|(_, (_, work))| work.abort());
         for (index, container) in task.containers.iter().enumerate() {
             // What was saved before a restart may be of a run that has long ended.
             if let Some(since) = container.running_since().filter(|_| container.is_at_rest()) {
                 self.current.entry(index).or_insert_with(|| {
+                    let (blame, arn) = (&context.hub.blame, &task.spec.arn);
                     let (context, task, mailbox) =
                         (context.clone(), task.clone(), self.mailbox.clone());
                     let tell = move |status| mailbox.send(Mail::Agent(index, status));
                     let work = async move { context.features.attend(&task, index, &tell).await };
-                    (since, tokio::spawn(work).abort_handle())
+                    (since, tokio::spawn(blame.throughout(arn, work)).abort_handle())
                 });
             }
         }

@@ -32,7 +32,6 @@ pub async fn run(context: &Context, task: &Task) {
         );
         sleep(backoff.next_pause()).await;
     }
-    context.vault.revoke(|grant| grant.task == *arn);
     context.hub.disk_outage().wait_out(|| context.store.retire(task.clone())).await;
     context.hub.board.remove(arn);
     tracing::info!(task_id = arn.id(), "Task {}: Cleaned up", arn.short_id());

@@ -1,44 +1,22 @@
 //! The one owner of a task. Each turn it concludes, plans, saves, and only then acts.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::{self, AbortHandle, JoinSet};
+use tokio::time::Instant;
 
 use super::attendants::Attendants;
+use super::mail::{Mail, Mailbox};
 use super::{Context, cleanup, journal, steps};
 use crate::base::jittered;
 use crate::store::{Change, Progress};
 use crate::task::{
-    AgentStatus, CredentialsId, Event, EventKind, OomKill, Outcome, Policy, Report, ReportedStatus,
-    Role, Status, Step, Task, TaskArn, Verdict,
+    Event, EventKind, Outcome, Policy, Report, ReportedStatus, Role, Status, Step, Task, TaskArn,
+    Verdict,
 };
-
-pub enum Mail {
-    Stop(&'static str),
-    /// Like `Stop`, but ECS is told the reason.
-    Fail(&'static str),
-    Role(Role, CredentialsId),
-    Verdict(Verdict),
-    Agent(usize, AgentStatus),
-    OomKill(OomKill),
-    LookAt(String),
-    LookAtAll,
-    /// Answered once all earlier mail has had its effect on disk.
-    Confirm(oneshot::Sender<()>),
-}
-
-#[derive(Clone)]
-pub struct Mailbox(mpsc::UnboundedSender<Mail>);
-
-impl Mailbox {
-    /// Mail for a task that has been cleaned up is dropped.
-    pub fn send(&self, mail: Mail) {
-        self.0.send(mail).unwrap_or_default();
-    }
-}
 
 enum Done {
     Step(usize, Outcome),
@@ -57,8 +35,8 @@ enum Stage {
 
 pub struct Driver {
     context: Arc<Context>,
+    policy: Policy,
     task: Task,
-    mail: mpsc::UnboundedReceiver<Mail>,
     work: JoinSet<Done>,
     /// The latest step begun for each container.
     steps: Vec<Option<(Step, AbortHandle)>>,
@@ -77,14 +55,17 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// A task that is not on disk yet comes with its definition.
-    pub fn new(context: Arc<Context>, task: Task, definition: Option<String>) -> (Mailbox, Self) {
-        let (mailbox, mail) = mpsc::unbounded_channel();
-        let driver = Self {
-            mail,
+    pub fn new(
+        context: Arc<Context>,
+        task: Task,
+        definition: Option<String>,
+        mailbox: Mailbox,
+    ) -> Self {
+        Self {
+            policy: (&context.config).into(),
             work: JoinSet::new(),
             steps: task.containers.iter().map(|_| None).collect(),
-            attendants: Attendants::new(Mailbox(mailbox.clone())),
+            attendants: Attendants::new(mailbox),
             stage: Stage::Unprepared,
             has_begun_winding_up: task.status == Status::Stopped,
             saved: definition.is_none().then(|| Progress::of(&task)),
@@ -95,32 +76,26 @@ impl Driver {
             cleanup_wait: jittered(context.config.cleanup_wait, context.config.cleanup_jitter),
             context,
             task,
-        };
-        (Mailbox(mailbox), driver)
-    }
-
-    pub fn task(&self) -> &Task {
-        &self.task
+        }
     }
 
     /// Returns when nothing is left of the task.
-    pub async fn run(mut self) -> TaskArn {
-        let mut disk = self.context.hub.disk.subscribe();
+    pub async fn run(mut self, mut mail: mpsc::UnboundedReceiver<Mail>) -> TaskArn {
         loop {
-            while let Ok(mail) = self.mail.try_recv() {
+            while let Ok(mail) = mail.try_recv() {
                 self.read(mail);
             }
             let pause = self.turn().await;
             tokio::select! {
-                Some(mail) = self.mail.recv() => self.read(mail),
-                Some(done) = self.work.join_next() => match done {
-                    Ok(Done::Cleanup) => return self.task.spec.arn.clone(),
-                    Ok(Done::Step(index, outcome)) => self.task.apply(index, outcome, self.policy(), Timestamp::now()),
-                    Ok(Done::Preparation(result, took)) => self.end_preparation(result, took),
-                    Ok(Done::WindingUp) => self.task.finish_winding_up(),
+                biased;
+                Some(done) = self.work.join_next_with_id() => match done {
+                    Ok((_, Done::Cleanup)) => return self.task.spec.arn.clone(),
+                    Ok((id, Done::Step(index, outcome))) => self.end_step(id, index, outcome),
+                    Ok((_, Done::Preparation(result, took))) => self.end_preparation(result, took),
+                    Ok((_, Done::WindingUp)) => self.task.finish_winding_up(),
                     Err(_abandoned) => {}
                 },
-                _ = disk.changed(), if self.task.status == Status::Stopped => {}
+                Some(mail) = mail.recv() => self.read(mail),
                 () = tokio::time::sleep(pause) => {}
             }
         }
@@ -142,36 +117,23 @@ impl Driver {
             Mail::OomKill(kill) => self.task.learn_of_oom_kill(&kill),
             Mail::LookAt(container) => self.task.look_at(&container),
             Mail::LookAtAll => self.task.look_at_all(),
+            Mail::DiskChanged => {}
             Mail::Confirm(done) => self.confirmations.push(done),
         }
     }
 
     /// Returns how long the task can be left alone if nothing happens.
     async fn turn(&mut self) -> Duration {
-        let (policy, now) = (self.policy(), Timestamp::now());
-        let reports = self.task.advance(policy, now);
-        let steps = self.task.plan(self.stage == Stage::Prepared, policy, now);
-        let prepares =
-            self.stage == Stage::Unprepared && self.task.wants_to_start_something(policy, now);
-        if prepares && *self.context.hub.tasks_are_held.borrow() {
-            self.wait_for("user data to finish".into());
-        } else if prepares {
-            self.task.scratch.waiting_for =
-                Some("its volumes, secrets and other needs to be prepared".into());
-        }
+        let now = self.context.kernel.now();
+        let reports = self.task.advance(self.policy, now);
+        let steps = self.task.plan(self.stage == Stage::Prepared, self.policy, now);
+        let prepares = self.plan_preparation(now);
+        self.choose_host_ports(&steps);
+        self.measure_start(&reports);
+        self.release_what_is_due();
+
         let events = self.task.take_events();
         events.iter().for_each(|event| journal::log(&self.task, event));
-        if let Some(accepted_at) = self
-            .accepted_at
-            .take_if(|_| reports.iter().any(|report| report.status == ReportedStatus::Running))
-        {
-            self.context
-                .hub
-                .metrics
-                .task_start_seconds
-                .observe(accepted_at.elapsed().as_secs_f64());
-        }
-        self.release_what_is_due();
         if self.stage != Stage::CleaningUp {
             self.context.hub.board.publish(&self.task);
             self.save(reports, events, now).await;
@@ -188,12 +150,41 @@ impl Driver {
         let cleanup_at = self.clean_up_if_due(now);
         let next = self.task.next_deadline(now).into_iter().chain(cleanup_at).min();
         next.map_or(Duration::MAX, |next| {
-            next.duration_since(Timestamp::now()).try_into().unwrap_or_default()
+            next.duration_since(self.context.kernel.now()).try_into().unwrap_or_default()
         })
     }
 
-    fn policy(&self) -> Policy {
-        (&self.context.config).into()
+    /// Whether preparation is to begin in this turn.
+    fn plan_preparation(&mut self, now: Timestamp) -> bool {
+        if self.stage != Stage::Unprepared || !self.task.wants_to_start_something(self.policy, now)
+        {
+            return false;
+        }
+        if *self.context.hub.tasks_are_held.borrow() {
+            self.wait_for("user data to finish".into());
+        } else {
+            self.task.scratch.waiting_for =
+                Some("its volumes, secrets and other needs to be prepared".into());
+        }
+        true
+    }
+
+    /// They are saved before Docker hears of them, or a restarted agent would give them out again.
+    fn choose_host_ports(&mut self, steps: &[(usize, Step)]) {
+        for &(index, step) in steps {
+            if step == Step::Create && self.task.containers[index].host_ports.is_empty() {
+                let ports = self.context.room.host_ports(&self.task, index, &*self.context.kernel);
+                self.task.containers[index].host_ports = ports.unwrap_or_default();
+            }
+        }
+    }
+
+    fn measure_start(&mut self, reports: &[Report]) {
+        let is_running = reports.iter().any(|report| report.status == ReportedStatus::Running);
+        if let Some(accepted_at) = self.accepted_at.take_if(|_| is_running) {
+            let seconds = accepted_at.elapsed().as_secs_f64();
+            self.context.hub.metrics.task_start_seconds.observe(seconds);
+        }
     }
 
     fn wait_for(&mut self, what: String) {
@@ -221,23 +212,13 @@ impl Driver {
             return;
         }
         self.saved = Some(progress.clone());
-        let change = Arc::new(Change {
-            arn: self.task.spec.arn.clone(),
-            definition: self.definition.take(),
-            progress,
-            reports,
-            events,
-            at,
-        });
-        for outgoing in self
-            .context
-            .hub
-            .disk_outage()
-            .wait_out(|| self.context.store.save(change.clone()))
-            .await
-        {
-            self.context.hub.metrics.outbox_depth.inc();
-            self.context.outbox.send(outgoing).unwrap_or_default();
+        let (arn, definition) = (self.task.spec.arn.clone(), self.definition.take());
+        let change = Arc::new(Change { arn, definition, progress, reports, events, at });
+        let context = &self.context;
+        let saved = context.hub.disk_outage().wait_out(|| context.store.save(change.clone()));
+        for outgoing in saved.await {
+            context.hub.metrics.outbox_depth.inc();
+            context.outbox.send(outgoing).unwrap_or_default();
         }
     }
 
@@ -249,18 +230,23 @@ impl Driver {
     }
 
     fn begin(&mut self, index: usize, step: Step) {
-        let (context, task) = (self.context.clone(), self.task.clone());
-        let work = self.work.spawn(async move {
+        let work = self.spawn(|context, task| async move {
             Done::Step(index, steps::run(&context, &task, index, step).await)
         });
         self.steps[index] = Some((step, work));
     }
 
+    /// A step may have ended just before it was abandoned. Its outcome is not that of the next one.
+    fn end_step(&mut self, id: task::Id, index: usize, outcome: Outcome) {
+        if self.steps[index].take_if(|(_, work)| work.id() == id).is_some() {
+            self.task.apply(index, outcome, self.policy, self.context.kernel.now());
+        }
+    }
+
     fn prepare(&mut self) {
         self.stage = Stage::Preparing;
-        let (context, task) = (self.context.clone(), self.task.clone());
         let began = Instant::now();
-        self.work.spawn(async move {
+        self.spawn(|context, task| async move {
             Done::Preparation(steps::prepare(&context, &task).await, began.elapsed())
         });
     }
@@ -281,8 +267,7 @@ impl Driver {
     fn wind_up_if_due(&mut self) {
         if self.task.wants_winding_up() && !std::mem::replace(&mut self.has_begun_winding_up, true)
         {
-            let (context, task) = (self.context.clone(), self.task.clone());
-            self.work.spawn(async move {
+            self.spawn(|context, task| async move {
                 context.features.wind_up(&task).await;
                 Done::WindingUp
             });
@@ -291,20 +276,25 @@ impl Driver {
 
     /// Returns the time for cleanup, if that is still ahead.
     fn clean_up_if_due(&mut self, now: Timestamp) -> Option<Timestamp> {
-        let wait = if self.context.hub.disk.borrow().wants_room {
-            Duration::ZERO
-        } else {
-            self.cleanup_wait
-        };
+        let wants_room = self.context.hub.disk.borrow().wants_room;
+        let wait = if wants_room { Duration::ZERO } else { self.cleanup_wait };
         let due = self.task.stopped_at?.checked_add(wait).ok()?;
         if now >= due && self.work.is_empty() && self.stage != Stage::CleaningUp {
             self.stage = Stage::CleaningUp;
-            let (context, task) = (self.context.clone(), self.task.clone());
-            self.work.spawn(async move {
+            self.spawn(|context, task| async move {
                 cleanup::run(&context, &task).await;
                 Done::Cleanup
             });
         }
         (now < due).then_some(due)
+    }
+
+    /// The work gets the task as it stands now.
+    fn spawn<F>(&mut self, work: impl FnOnce(Arc<Context>, Task) -> F) -> AbortHandle
+    where
+        F: Future<Output = Done> + Send + 'static,
+    {
+        let work = work(self.context.clone(), self.task.clone());
+        self.work.spawn(self.context.hub.blame.throughout(&self.task.spec.arn, work))
     }
 }

@@ -1,13 +1,14 @@
 //! Whether Docker is there, and what it has to tell.
 
-use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc};
 
-use crate::docker::{ContainerEvent, Docker};
-use crate::hub::{Hub, Outage, Topic};
+use super::Parts;
+use crate::docker::ContainerEvent;
 
 pub enum News {
     Container(ContainerEvent),
@@ -15,39 +16,52 @@ pub enum News {
     Returned,
 }
 
-pub struct Presence(watch::Receiver<bool>);
+/// No `watch` channel, since that wakes its receivers in a random order.
+#[derive(Clone, Default)]
+pub struct Presence {
+    is_away: Arc<AtomicBool>,
+    returned: Arc<Notify>,
+}
 
 impl Presence {
     /// No event after this call is missed without a [`News::Returned`] to follow.
-    pub fn watch(docker: Docker, hub: &Hub) -> (Self, mpsc::UnboundedReceiver<News>) {
-        let (is_up, presence) = watch::channel(true);
+    pub fn watch(parts: &Parts) -> (Self, mpsc::UnboundedReceiver<News>) {
+        let presence = Self::default();
+        let Self { is_away, returned } = presence.clone();
         let (tell, news) = mpsc::unbounded_channel();
-        let (status, mut pulse) = (hub.status.clone(), hub.pulses.enrol("the Docker event reader"));
+        let (docker, mut outage) = (parts.docker.clone(), parts.docker_outage());
+        let mut pulse = parts.hub.pulses.enrol("the Docker event reader");
         let mut events = docker.events();
         tokio::spawn(async move {
             loop {
-                let mut stream = pin!(events);
-                while let Some(event) = pulse.during(stream.next()).await {
+                while let Some(event) = pulse.during(events.next()).await {
                     tell.send(News::Container(event)).unwrap_or_default();
                 }
-                is_up.send_replace(false);
-                let mut outage = Outage::new(&status, Topic::Docker, "Docker", Outage::NEARBY);
+                is_away.store(true, Ordering::Relaxed);
                 outage.show("its event stream ended");
                 tokio::time::sleep(Duration::from_millis(250)).await;
-                pulse.during(outage.wait_out(|| docker.reconnect())).await;
+                while let Err(error) = pulse.during(docker.reconnect()).await {
+                    pulse.during(outage.failed(&error)).await;
+                }
+                outage.over();
+                outage.backoff.reset();
                 events = docker.events();
-                is_up.send_replace(true);
+                is_away.store(false, Ordering::Relaxed);
+                returned.notify_waiters();
                 tell.send(News::Returned).unwrap_or_default();
             }
         });
-        (Self(presence), news)
+        (presence, news)
     }
 
     pub fn is_up(&self) -> bool {
-        *self.0.borrow()
+        !self.is_away.load(Ordering::Relaxed)
     }
 
     pub async fn until_up(&self) {
-        self.0.clone().wait_for(|&is_up| is_up).await.map(drop).unwrap_or_default();
+        let returned = self.returned.notified();
+        if !self.is_up() {
+            returned.await;
+        }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 
 use tokio::sync::watch;
 
-use super::driver::{Mail, Mailbox};
-use crate::net::ports;
+use super::Kernel;
+use super::mail::{Mail, Mailbox};
 use crate::task::{Admission, Capacity, PortMapping, Spare, Status, Task, TaskArn, Verdict};
 
 pub struct Room(Mutex<State>);
@@ -47,17 +47,19 @@ impl Room {
         });
     }
 
-    /// The first host port for a mapping, or `None` if the dynamic range has no room for it.
-    pub fn host_port(&self, arn: &TaskArn, mapping: &PortMapping) -> Option<u16> {
-        mapping.fixed_host_port().map(|port| port.number).or_else(|| {
-            let admission = &mut self.0.lock().expect("panics abort").admission;
-            admission.lease(
-                arn,
+    /// The first host port for each mapping of a container, or `None` if the dynamic range is full.
+    pub fn host_ports(&self, task: &Task, index: usize, kernel: &dyn Kernel) -> Option<Vec<u16>> {
+        let admission = &mut self.0.lock().expect("panics abort").admission;
+        let first_port = |mapping: &PortMapping| match mapping.fixed_host_port() {
+            Some(port) => Some(port.number),
+            None => admission.lease(
+                &task.spec.arn,
                 mapping.protocol(),
                 mapping.container_ports().len(),
-                ports::is_unused,
-            )
-        })
+                |port| kernel.is_unused(port),
+            ),
+        };
+        task.spec.published_ports(index).iter().map(first_port).collect()
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {

@@ -1,6 +1,8 @@
 //! Carrying out one step, and saying what came of it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::{Context, images};
 use crate::base::{Backoff, with_causes};
@@ -137,21 +139,14 @@ async fn request(
     task: &Task,
     index: usize,
 ) -> Result<ContainerRequest, FeatureError> {
-    let host_port = |mapping| {
-        context
-            .room
-            .host_port(&task.spec.arn, mapping)
-            .ok_or("the dynamic host port range has no room left")
-    };
-    let host_ports: Vec<_> =
-        task.spec.published_ports(index).iter().map(host_port).collect::<Result<_, _>>()?;
+    let host_ports = &task.containers[index].host_ports;
+    if host_ports.len() != task.spec.published_ports(index).len() {
+        return Err("the dynamic host port range has no room left".into());
+    }
     let (cluster, instance_arn) =
         (context.identity.cluster.as_str(), &context.identity.instance_arn);
-    let mut request = ContainerRequest::build(
-        task,
-        index,
-        &RequestContext { cluster, instance_arn, host_ports: &host_ports },
-    );
+    let mut request =
+        ContainerRequest::build(task, index, &RequestContext { cluster, instance_arn, host_ports });
     context.features.amend(task, index, &mut request).await?;
     Ok(request)
 }

@@ -9,7 +9,7 @@ use crate::base::Login;
 use crate::task::{AgentStatus, Ask, ContainerRequest, ContainerSpec, EbsVolume, ImageUse, Task};
 
 pub type FeatureError = Box<dyn std::error::Error + Send + Sync>;
-pub(super) type Hook<'a, T = ()> = BoxFuture<'a, Result<T, FeatureError>>;
+pub type Hook<'a, T = ()> = BoxFuture<'a, Result<T, FeatureError>>;
 
 /// From a hook for one container: the whole task is to stop, be that container essential or not.
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +41,7 @@ pub struct VolumeUse {
 }
 
 /// Every hook may run again after a crash, and must then do no harm.
-pub(super) trait Feature: Send + Sync {
+pub trait Feature: Send + Sync {
     /// Attributes that tell ECS to place tasks here that need this feature.
     fn capabilities(&self) -> Vec<String> {
         Vec::new()

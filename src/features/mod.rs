@@ -28,13 +28,13 @@ use std::net::Ipv4Addr;
 
 use futures_util::future::join_all;
 
-use self::hooks::{Feature, Hook, done};
+use self::hooks::done;
 use crate::base::{Login, with_causes};
 use crate::task::{Ask, ContainerRequest, ContainerSpec, EbsVolume, ImageUse, Task, TaskSpec};
 
 pub use detect::{Surroundings, Unavailable};
 pub use disk::Space;
-pub use hooks::{FeatureError, MetricGroup, Series, TaskWide, Tell, VolumeUse};
+pub use hooks::{Feature, FeatureError, Hook, MetricGroup, Series, TaskWide, Tell, VolumeUse};
 pub use service_connect::relay;
 
 pub const OLD_PREFIX: &str = "com.amazonaws.ecs.capability.";
@@ -48,6 +48,11 @@ pub struct Unsupported(String);
 pub struct Features(Vec<Box<dyn Feature>>);
 
 impl Features {
+    #[cfg(test)]
+    pub fn only(feature: impl Feature + 'static) -> Self {
+        Self(vec![Box::new(feature)])
+    }
+
     pub fn capabilities(&self) -> Vec<String> {
         self.0.iter().flat_map(|feature| feature.capabilities()).collect()
     }

@@ -1,5 +1,6 @@
 //! Where the engine, the control plane and the HTTP servers meet, since none imports another.
 
+mod blame;
 mod board;
 mod metrics;
 mod outage;
@@ -12,6 +13,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::task::{Assignment, Credentials, Role, Spare, TaskArn};
 
+pub use blame::{Blame, Sentence};
 pub use board::Board;
 pub use metrics::{LinkMetrics, Metrics};
 pub use outage::Outage;
@@ -21,6 +23,7 @@ pub use status::{StatusLine, Topic};
 /// The shared handles. Cloning is cheap.
 #[derive(Clone, Default)]
 pub struct Hub {
+    pub blame: Blame,
     pub board: Board,
     pub status: StatusLine,
     pub pulses: Pulses,

@@ -55,8 +55,9 @@ impl Pulse {
         let mut wait = pin!(wait);
         loop {
             tokio::select! {
-                result = &mut wait => return result,
+                biased;
                 () = self.beat() => {}
+                result = &mut wait => return result,
             }
         }
     }

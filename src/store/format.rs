@@ -155,6 +155,11 @@ impl Progress {
         }))
     }
 
+    #[cfg(test)]
+    pub fn restore(&self, definition: &str) -> Result<Task, FormatError> {
+        task_from(definition, &self.0)
+    }
+
     pub(super) fn as_json(&self) -> &str {
         &self.0
     }
@@ -215,6 +220,8 @@ struct ContainerRecord {
     status: String,
     reported: String,
     image_digest: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    host_ports: Vec<u16>,
     pull_failure: Option<String>,
     failure: Option<String>,
     exit_code: Option<i32>,
@@ -238,6 +245,7 @@ impl ContainerRecord {
             status: container.status.name().into(),
             reported: container.reported.name().into(),
             image_digest: container.image_digest.clone(),
+            host_ports: container.host_ports.clone(),
             pull_failure: container.pull_failure.as_ref().map(Failure::to_string),
             failure: container.failure.as_ref().map(Failure::to_string),
             exit_code: container.exit_code,
@@ -258,6 +266,7 @@ impl ContainerRecord {
             status: status_from(&self.status)?,
             reported: status_from(&self.reported)?,
             image_digest: self.image_digest,
+            host_ports: self.host_ports,
             pull_failure: self.pull_failure.map(Failure),
             failure: self.failure.map(Failure),
             exit_code: self.exit_code,

@@ -228,10 +228,15 @@ impl Claim {
             .flat_map(|index| task.spec.published_ports(index))
             .filter_map(PortMapping::fixed_host_port);
         let observed = task.containers.iter().flat_map(|container| &container.observed);
-        let leased = observed.flat_map(|seen| seen.host_ports.iter().copied());
+        // Of a container that was recovered or taken over, only Docker knows the ports.
+        let bound = observed.flat_map(|seen| seen.host_ports.iter().copied());
+        let chosen = task.containers.iter().enumerate().flat_map(|(index, container)| {
+            let mappings = task.spec.published_ports(index).iter().zip(&container.host_ports);
+            mappings.flat_map(|(mapping, &first)| mapping.host_ports_from(first))
+        });
         Self {
             amounts: [cpu, memory],
-            ports: fixed.chain(leased).collect(),
+            ports: fixed.chain(chosen).chain(bound).collect(),
             gpus: containers().flat_map(|spec| spec.needs.gpus.iter().cloned()).collect(),
             stopping: task.stopping,
         }

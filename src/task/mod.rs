@@ -50,6 +50,8 @@ pub use recovery::{Survivor, recover};
 pub use report::{AgentReport, ContainerReport, NetworkBinding, Report, ReportedStatus};
 pub use request::{ContainerRequest, RequestContext, labels};
 pub use service_connect::{Egress, Ingress, Listener, ServiceConnect};
+#[cfg(test)]
+pub use spec::Condition;
 pub use spec::{Ask, ContainerKind, ContainerSpec, TaskSpec};
 pub use state::{AgentStatus, Container, Failure, FailureKind, Stage, Status, Task};
 pub use timeline::{Event, EventKind};

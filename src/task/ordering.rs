@@ -1,9 +1,14 @@
 //! `dependsOn`: when a container may start, and when it may stop.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 use super::spec::Condition;
 use super::{HealthStatus, Status, Task};
+
+/// How long a container without a `startTimeout` may stay unhealthy while another waits for it.
+const LONGEST_UNHEALTHY: Duration = Duration::from_mins(30);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Readiness {
@@ -50,10 +55,10 @@ impl Task {
             return Readiness::Ready;
         }
         let what = format!("container {name} to {goal}");
-        let last_check = container
-            .health()
-            .map(|health| format!("; its last health check said: {}", health.output.trim()));
-        let last_check = last_check.filter(|_| condition == Condition::Healthy).unwrap_or_default();
+        let failing = container.health().filter(|_| condition == Condition::Healthy);
+        let last_check = failing.map_or(String::new(), |health| {
+            format!("; its last health check said: {}", health.output.trim())
+        });
         if stopped {
             let ending = container
                 .exit_code
@@ -63,12 +68,13 @@ impl Task {
             ));
         }
         // The timeout belongs to the container that is waited for, and counts from its start.
-        let until = container
-            .started_at
-            .zip(spec.start_timeout)
-            .and_then(|(start, timeout)| start.checked_add(timeout).ok());
-        match until.zip(spec.start_timeout) {
-            Some((until, timeout)) if now >= until => Readiness::Never(format!(
+        let limit = match spec.start_timeout {
+            Some(timeout) => container.started_at.map(|start| (start, timeout)),
+            None => failing.map(|health| (health.since, LONGEST_UNHEALTHY)),
+        };
+        let until = limit.and_then(|(from, timeout)| from.checked_add(timeout).ok());
+        match until.zip(limit) {
+            Some((until, (_, timeout))) if now >= until => Readiness::Never(format!(
                 "it timed out after {timeout:?} waiting for {what}{last_check}"
             )),
             _ => Readiness::Waiting { what, until },

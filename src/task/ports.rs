@@ -69,6 +69,11 @@ impl PortMapping {
         }
     }
 
+    pub fn host_ports_from(&self, first: u16) -> impl Iterator<Item = Port> {
+        let numbers = (first..=u16::MAX).take(self.container_ports().len());
+        numbers.map(|number| Port { number, protocol: self.protocol() })
+    }
+
     pub fn fixed_host_port(&self) -> Option<Port> {
         match *self {
             Self::Fixed { port, host_port } => Some(Port { number: host_port, ..port }),

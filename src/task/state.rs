@@ -156,6 +156,8 @@ pub struct Container {
     pub status: Status,
     pub reported: Status,
     pub image_digest: Option<String>,
+    /// The first host port for each mapping that it publishes, once those are chosen.
+    pub host_ports: Vec<u16>,
     /// Becomes the failure only if the image then turns out not to be cached either.
     pub pull_failure: Option<Failure>,
     /// A container that has one must not run.
@@ -253,6 +255,7 @@ impl Container {
             status: Status::None,
             reported: Status::None,
             image_digest: None,
+            host_ports: Vec::new(),
             pull_failure: None,
             failure: None,
             exit_code: None,

@@ -162,3 +162,12 @@ fn a_task_never_runs_without_a_feature_that_it_asks_for() {
         }
     });
 }
+
+#[test]
+fn the_stop_of_a_task_that_cannot_be_read_is_acknowledged() {
+    survives(|host| {
+        let without_eni = Task::new("web").network("awsvpc").container(Container::idle("app"));
+        host.ecs.run_to_end(&without_eni);
+        host.ecs.await_reply("AckRequest", &host.ecs.send_stop(&without_eni));
+    });
+}

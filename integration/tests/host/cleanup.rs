@@ -60,3 +60,29 @@ fn a_task_is_kept_until_ecs_has_heard_that_it_stopped() {
     host.ecs.recover(SUBMIT_TASK);
     await_forgotten(&host, &unheard);
 }
+
+#[test]
+fn a_container_that_docker_made_too_late_for_its_task_is_removed() {
+    let host = host();
+    let known = Task::idle("known");
+    host.ecs.run(&known);
+    let image = host.inspect(&known, "app")["Image"].take();
+    let (ours, gone) = (host.ecs.instance_arn(), Task::idle("gone"));
+    let make = |verb: &str, name: &str, instance: &str, task: &Task| {
+        let labels = format!(
+            "-l ecsd.container-instance={instance} -l com.amazonaws.ecs.task-arn={}",
+            task.arn()
+        );
+        host.sh(&format!("docker {verb} --name lab-{name} {labels} {} true", text(&image)));
+    };
+    // Docker lists the newest first, so once the stray has gone the others have been passed over.
+    make("create", "stray", &ours, &gone);
+    make("create", "known", &ours, &known);
+    make("create", "foreign", "another-instance", &gone);
+    make("run", "has-run", &ours, &gone);
+
+    host.restart_agent();
+    host.await_journal(&["Removed a container that came too late"]);
+    let left = host.sh("docker ps -af name=lab- --format '{{.Names}}' | sort | xargs");
+    assert_eq!(left, "lab-foreign lab-has-run lab-known");
+}

@@ -37,6 +37,7 @@ mod networking;
 mod ordering;
 mod outbox;
 mod packages;
+mod poison;
 mod recorded;
 mod recovery;
 mod registration;

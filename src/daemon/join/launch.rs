@@ -1,5 +1,7 @@
 //! Starting the loops that do the agent's work.
 
+use std::sync::Arc;
+
 use tokio::sync::mpsc;
 
 use super::{Join, Reach};
@@ -59,8 +61,9 @@ impl Join<'_> {
         let parts = engine::Parts {
             config: config.tasks.clone(),
             identity: identity.clone(),
-            docker: reach.docker.clone(),
-            store: self.store.clone(),
+            docker: Arc::new(reach.docker.clone()),
+            store: Arc::new(self.store.clone()),
+            kernel: Arc::new(engine::Linux),
             vault: self.vault.clone(),
             hub: self.hub.clone(),
             features: reach.features.clone(),

@@ -1,5 +1,3 @@
-use proptest::prelude::*;
-
 use super::*;
 use crate::config::PullBehavior;
 
@@ -100,6 +98,23 @@ fn a_failed_dependency_stops_the_waiting_container_and_says_why() {
     play.script.push(("Start first", failed(FailureKind::Start)));
     assert_eq!(play.run().told(), ["STOPPED first=STOPPED app=STOPPED(143)"]);
     assert!(play.reason_of("app").contains("first, which never started"));
+}
+
+#[test]
+fn without_a_start_timeout_only_lasting_ill_health_ends_the_wait() {
+    let mut play = app_after("HEALTHY", json!({}));
+    play.run().wait(24 * 3600).check_health("first", HealthStatus::Unhealthy, "no database\n");
+    play.wait(1799).check_health("first", HealthStatus::Unhealthy, "still none\n");
+    assert_eq!(
+        play.task.waits(play.now),
+        ["container first to become healthy, before app can start"]
+    );
+    assert_eq!(play.task.next_deadline(play.now), Some(play.now + Duration::from_secs(1)));
+    assert_eq!(play.wait(1).task.status, Status::Stopped);
+    assert!(
+        play.reason_of("app")
+            .ends_with("first to become healthy; its last health check said: still none")
+    );
 }
 
 #[test]
@@ -233,40 +248,6 @@ fn a_range_is_one_binding_and_ports_outlive_the_container() {
         further_ports,
     };
     assert_eq!(play.reports[1].containers[0].bindings, [entry(0, None), entry(2, Some(1))]);
-}
-
-proptest! {
-    #[test]
-    fn any_graph_ends_stopped_with_nothing_started_twice_or_left_running(
-        edges in prop::collection::vec((0..5usize, 0..5usize, 0..4usize), 0..8),
-        essential in prop::array::uniform5(any::<bool>()),
-        exits in prop::collection::vec((0..5usize, 0..2), 0..6),
-    ) {
-        let container = |index: usize| {
-            let own = edges.iter().filter(|(from, to, _)| *from == index && to < from);
-            let conditions = ["CREATE", "START", "COMPLETE", "SUCCESS"];
-            let depends_on: Vec<_> = own.map(|&(_, to, on)| json!({"containerName": to.to_string(), "condition": conditions[on]})).collect();
-            json!({"name": index.to_string(), "essential": essential[index], "dependsOn": depends_on})
-        };
-        let is_running = |seen: &Option<Observation>| seen.as_ref().is_some_and(|seen| matches!(seen.phase, Phase::Running { .. }));
-        let mut play = Play::new((0..5).map(container).collect());
-        play.run();
-        for (index, code) in exits {
-            if is_running(&play.docker[index]) {
-                play.exit(&index.to_string(), code).wait(4);
-            }
-        }
-        play.task.stop("test");
-        play.run();
-
-        let started: std::collections::BTreeSet<_> = play.did("Start").into_iter().collect();
-        prop_assert_eq!(started.len(), play.did("Start").len());
-        prop_assert!(!play.docker.iter().any(is_running));
-        prop_assert!(play.reports.is_sorted_by_key(|report| report.status));
-        prop_assert_eq!(play.reports.last().unwrap().status, ReportedStatus::Stopped);
-        let entries = play.reports.iter().flat_map(|report| &report.containers);
-        prop_assert_eq!(entries.filter(|entry| entry.status == ReportedStatus::Stopped).count(), 5);
-    }
 }
 
 #[test]

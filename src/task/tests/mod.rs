@@ -30,6 +30,16 @@ pub fn definition(id: &str, mut fields: Value) -> Definition {
     Definition::parse(&fields).unwrap()
 }
 
+pub fn eni() -> Value {
+    json!({
+        "ec2Id": "eni-1",
+        "macAddress": "0A:00:00:00:00:02",
+        "ipv4Addresses": [{"privateAddress": "10.0.0.6"}, {"privateAddress": "10.0.0.5", "primary": true}],
+        "ipv6Addresses": [{"address": "2001:db8::5"}],
+        "subnetGatewayIpv4Address": "10.0.0.1/24",
+    })
+}
+
 pub struct Play {
     pub task: Task,
     pub reports: Vec<Report>,

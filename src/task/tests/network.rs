@@ -4,16 +4,6 @@ use super::*;
 
 const PAUSE: &str = "~internal~ecs~pause";
 
-fn eni() -> Value {
-    json!({
-        "ec2Id": "eni-1",
-        "macAddress": "0A:00:00:00:00:02",
-        "ipv4Addresses": [{"privateAddress": "10.0.0.6"}, {"privateAddress": "10.0.0.5", "primary": true}],
-        "ipv6Addresses": [{"address": "2001:db8::5"}],
-        "subnetGatewayIpv4Address": "10.0.0.1/24",
-    })
-}
-
 fn awsvpc(containers: Value) -> Value {
     json!({"containers": containers, "elasticNetworkInterfaces": [eni()]})
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::awsvpc::attach_and_run;
 use crate::support::*;
 
-const FILES: &str = "/var/lib/ecs/deps/execute-command";
+pub const FILES: &str = "/var/lib/ecs/deps/execute-command";
 const PROGRAMS: [&str; 3] = ["amazon-ssm-agent", "ssm-agent-worker", "ssm-session-worker"];
 const CHECK_PERIOD: Duration = Duration::from_secs(20);
 
@@ -25,7 +25,7 @@ fn install_version(host: &Host, version: &str, programs: &[&str]) {
 }
 
 /// There is no `config` directory, as upstream makes that itself.
-fn install(host: &Host) {
+pub fn install(host: &Host) {
     host.write(&format!("{FILES}/certs/tls-ca-bundle.pem"), "the bundle");
     install_version(host, "3.9.0.0", &PROGRAMS);
     install_version(host, "3.10.0.0", &PROGRAMS);
@@ -42,7 +42,7 @@ fn with_exec(name: &str, properties: Value) -> Container {
     Container::idle(name).add("managedAgents", agent)
 }
 
-fn task_with_exec(family: &str) -> Task {
+pub fn task_with_exec(family: &str) -> Task {
     Task::new(family).container(with_exec("app", json!({})))
 }
 

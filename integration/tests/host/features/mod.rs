@@ -5,7 +5,7 @@ mod disk;
 mod ebs;
 mod efs;
 mod env_files;
-mod exec;
+pub mod exec;
 mod firelens;
 mod gpu;
 mod image_cleanup;

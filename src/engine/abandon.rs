@@ -1,0 +1,31 @@
+//! The last resort for a task that crashes the agent even while it is being stopped.
+//!
+//! Its containers are stopped and removed by name, unseen. No feature hears of it, so what they hold
+//! for it stays. A task with a blank definition then takes its place, and tells ECS.
+
+use super::Context;
+use crate::docker::DockerError;
+use crate::hub::Sentence;
+use crate::task::{Definition, Task};
+
+/// Returns the blank task, and the definition to store for it.
+pub async fn run(context: &Context, task: &Task) -> (Task, String) {
+    context.docker_outage().wait_out(|| remove_containers(context, task)).await;
+    context.hub.board.remove(&task.spec.arn);
+    let Definition { spec, json } = Definition::blank(&task.spec.arn);
+    let mut blank = Task::new(spec);
+    blank.reported = task.reported;
+    blank.fail(Sentence::REASON);
+    blank.note("Abandoned: its own volumes, mounts, network and cgroup may be left behind");
+    (blank, json)
+}
+
+async fn remove_containers(context: &Context, task: &Task) -> Result<(), DockerError> {
+    // The names of a task that never got room may not even be valid.
+    for (spec, container) in task.each_container().filter(|_| task.admitted) {
+        let grace = spec.stop_timeout.unwrap_or(context.config.stop_timeout);
+        context.docker.stop(&container.docker_name, grace).await?;
+        context.docker.remove(&container.docker_name).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! From what ECS assigns to a task that a driver can take.
+
+use super::Context;
+use crate::hub::Sentence;
+use crate::task::{Definition, DefinitionError, Task, TaskArn, TaskSpec};
+
+/// Returns the task, and the definition to store for it. One that cannot run is still taken on,
+/// so that ECS is told why it stopped.
+pub fn accept(
+    context: &Context,
+    arn: &TaskArn,
+    definition: Result<Definition, DefinitionError>,
+) -> (Task, String) {
+    let (Definition { spec, json }, fault) = match definition {
+        // The crashes came before it was ever saved, so even looking at it may be too much.
+        _ if context.hub.blame.sentence(arn).is_some() => {
+            (Definition::blank(arn), Some(Sentence::REASON.to_owned()))
+        }
+        Ok(definition) => {
+            let fault = fault_in(context, &definition.spec);
+            (definition, fault)
+        }
+        // Upstream's spelling, which alarms may match on.
+        Err(error) => (Definition::blank(arn), Some(format!("UnrecogniedTaskError: {error}"))),
+    };
+    let mut task = Task::new(spec);
+    task.note(format!("Accepted {}:{}", task.spec.family, task.spec.revision));
+    if let Some(reason) = fault {
+        task.fail(reason);
+    }
+    (task, json)
+}
+
+fn fault_in(context: &Context, spec: &TaskSpec) -> Option<String> {
+    if let Err(unsupported) = context.features.check(spec) {
+        return Some(format!("UnsupportedTaskError: {unsupported}"));
+    }
+    spec.validate().err().map(|invalid| format!("InvalidTaskError: {invalid}"))
+}

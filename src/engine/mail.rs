@@ -1,0 +1,36 @@
+//! What a task's driver can be told.
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::task::{AgentStatus, CredentialsId, OomKill, Role, Verdict};
+
+pub enum Mail {
+    Stop(&'static str),
+    /// Like `Stop`, but ECS is told the reason.
+    Fail(&'static str),
+    Role(Role, CredentialsId),
+    Verdict(Verdict),
+    Agent(usize, AgentStatus),
+    OomKill(OomKill),
+    LookAt(String),
+    LookAtAll,
+    /// The disk may be short of room, so cleanup may be due.
+    DiskChanged,
+    /// Answered once all earlier mail has had its effect on disk.
+    Confirm(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Mailbox(mpsc::UnboundedSender<Mail>);
+
+impl Mailbox {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<Mail>) {
+        let (mailbox, mail) = mpsc::unbounded_channel();
+        (Self(mailbox), mail)
+    }
+
+    /// Mail for a task that has been cleaned up is dropped.
+    pub fn send(&self, mail: Mail) {
+        self.0.send(mail).unwrap_or_default();
+    }
+}

@@ -1,0 +1,70 @@
+//! All that the engine asks of the world outside. The simulation puts its own in their place.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use jiff::Timestamp;
+use tokio::sync::mpsc;
+
+use crate::base::Login;
+use crate::docker::{ContainerEvent, DockerError, Image};
+use crate::store::{Change, Outgoing, StoreError};
+use crate::task::{
+    ContainerRequest, ImageRef, Observation, OomKill, Port, Survivor, Task, TaskArn,
+};
+
+/// See [`crate::docker::Docker`].
+#[async_trait]
+pub trait Containers: Send + Sync {
+    fn events(&self) -> BoxStream<'static, ContainerEvent>;
+    async fn reconnect(&self) -> Result<(), DockerError>;
+    async fn ping(&self) -> Result<(), DockerError>;
+    async fn survivors(&self, instance_arn: &str) -> Result<Vec<Survivor>, DockerError>;
+    async fn unstarted(&self, instance_arn: &str) -> Result<Vec<(TaskArn, String)>, DockerError>;
+
+    async fn image(&self, name: &str) -> Result<Option<Image>, DockerError>;
+    async fn registry_digest(
+        &self,
+        name: &str,
+        login: Option<&Login>,
+    ) -> Result<Option<String>, DockerError>;
+    async fn pull(
+        &self,
+        image: ImageRef<'_>,
+        digest: Option<&str>,
+        login: Option<&Login>,
+        inactivity: Duration,
+    ) -> Result<(), DockerError>;
+
+    async fn create(
+        &self,
+        name: &str,
+        request: ContainerRequest,
+        written_for: Option<&str>,
+        deadline: Duration,
+    ) -> Result<(), DockerError>;
+    async fn start(&self, name: &str, deadline: Duration) -> Result<(), DockerError>;
+    async fn observe(&self, name: &str) -> Result<Option<Observation>, DockerError>;
+    async fn stop(&self, name: &str, grace: Duration) -> Result<(), DockerError>;
+    async fn kill(&self, name: &str) -> Result<(), DockerError>;
+    async fn remove(&self, name: &str) -> Result<(), DockerError>;
+}
+
+/// See [`crate::store::Store`].
+#[async_trait]
+pub trait Records: Send + Sync {
+    async fn save(&self, change: Arc<Change>) -> Result<Vec<Outgoing>, StoreError>;
+    async fn has_undelivered(&self, arn: &TaskArn) -> Result<bool, StoreError>;
+    async fn retire(&self, task: Task) -> Result<(), StoreError>;
+    async fn record_pull(&self, image: &str) -> Result<(), StoreError>;
+    async fn was_pulled(&self, image: &str) -> Result<bool, StoreError>;
+    async fn finish_recovery(&self) -> Result<(), StoreError>;
+}
+
+pub trait Kernel: Send + Sync {
+    fn now(&self) -> Timestamp;
+    fn is_unused(&self, port: Port) -> bool;
+    fn oom_kills(&self) -> mpsc::UnboundedReceiver<OomKill>;
+}

@@ -1,0 +1,144 @@
+//! The world outside, as it is on a host.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use jiff::Timestamp;
+use tokio::sync::mpsc;
+
+use super::outside::{Containers, Kernel, Records};
+use crate::base::Login;
+use crate::docker::{ContainerEvent, Docker, DockerError, Image};
+use crate::store::{Change, Outgoing, Store, StoreError};
+use crate::task::{
+    ContainerRequest, ImageRef, Observation, OomKill, Port, Survivor, Task, TaskArn,
+};
+use crate::{kernel_log, net};
+
+#[async_trait]
+impl Containers for Docker {
+    fn events(&self) -> BoxStream<'static, ContainerEvent> {
+        Docker::events(self).boxed()
+    }
+
+    async fn reconnect(&self) -> Result<(), DockerError> {
+        Docker::reconnect(self).await
+    }
+
+    async fn ping(&self) -> Result<(), DockerError> {
+        Docker::ping(self).await
+    }
+
+    async fn survivors(&self, instance_arn: &str) -> Result<Vec<Survivor>, DockerError> {
+        Docker::survivors(self, instance_arn).await
+    }
+
+    async fn unstarted(&self, instance_arn: &str) -> Result<Vec<(TaskArn, String)>, DockerError> {
+        Docker::unstarted(self, instance_arn).await
+    }
+
+    async fn image(&self, name: &str) -> Result<Option<Image>, DockerError> {
+        Docker::image(self, name).await
+    }
+
+    async fn registry_digest(
+        &self,
+        name: &str,
+        login: Option<&Login>,
+    ) -> Result<Option<String>, DockerError> {
+        Docker::registry_digest(self, name, login).await
+    }
+
+    async fn pull(
+        &self,
+        image: ImageRef<'_>,
+        digest: Option<&str>,
+        login: Option<&Login>,
+        inactivity: Duration,
+    ) -> Result<(), DockerError> {
+        Docker::pull(self, image, digest, login, inactivity).await
+    }
+
+    async fn create(
+        &self,
+        name: &str,
+        request: ContainerRequest,
+        written_for: Option<&str>,
+        deadline: Duration,
+    ) -> Result<(), DockerError> {
+        Docker::create(self, name, request, written_for, deadline).await
+    }
+
+    async fn start(&self, name: &str, deadline: Duration) -> Result<(), DockerError> {
+        Docker::start(self, name, deadline).await
+    }
+
+    async fn observe(&self, name: &str) -> Result<Option<Observation>, DockerError> {
+        Docker::observe(self, name).await
+    }
+
+    async fn stop(&self, name: &str, grace: Duration) -> Result<(), DockerError> {
+        Docker::stop(self, name, grace).await
+    }
+
+    async fn kill(&self, name: &str) -> Result<(), DockerError> {
+        Docker::kill(self, name).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<(), DockerError> {
+        Docker::remove(self, name).await
+    }
+}
+
+#[async_trait]
+impl Records for Store {
+    async fn save(&self, change: Arc<Change>) -> Result<Vec<Outgoing>, StoreError> {
+        Store::save(self, change).await
+    }
+
+    async fn has_undelivered(&self, arn: &TaskArn) -> Result<bool, StoreError> {
+        Store::has_undelivered(self, arn).await
+    }
+
+    async fn retire(&self, task: Task) -> Result<(), StoreError> {
+        Store::retire(self, task).await
+    }
+
+    async fn record_pull(&self, image: &str) -> Result<(), StoreError> {
+        Store::record_pull(self, image).await
+    }
+
+    async fn was_pulled(&self, image: &str) -> Result<bool, StoreError> {
+        Store::was_pulled(self, image).await
+    }
+
+    async fn finish_recovery(&self) -> Result<(), StoreError> {
+        Store::finish_recovery(self).await
+    }
+}
+
+pub struct Linux;
+
+impl Kernel for Linux {
+    fn now(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn is_unused(&self, port: Port) -> bool {
+        net::ports::is_unused(port)
+    }
+
+    fn oom_kills(&self) -> mpsc::UnboundedReceiver<OomKill> {
+        let (tell, kills) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            let followed = kernel_log::follow_oom_kills(|kill| tell.send(kill).unwrap_or_default());
+            if let Err(error) = followed.await {
+                tracing::debug!("Cannot read the kernel's log for OOM kills: {error}");
+            }
+        });
+        kills
+    }
+}

@@ -1,0 +1,45 @@
+//! Containers that appeared only after their task was cleaned up.
+//!
+//! Docker goes on with a create that has timed out, or whose caller has crashed, and until it is
+//! done there is nothing to remove.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::Context;
+use crate::base::with_causes;
+
+/// Start-up has better things to do.
+const FIRST_AFTER: Duration = Duration::from_secs(5);
+const EVERY: Duration = Duration::from_mins(5);
+
+pub async fn keep_removing(context: Arc<Context>) {
+    sleep(FIRST_AFTER).await;
+    loop {
+        remove(&context).await;
+        sleep(EVERY).await;
+    }
+}
+
+/// What fails now is tried again the next time.
+async fn remove(context: &Context) {
+    let unstarted = context.docker.unstarted(&context.identity.instance_arn).await;
+    for (arn, docker_id) in unstarted.unwrap_or_default() {
+        if context.hub.board.task(&arn).is_some() {
+            continue;
+        }
+        let (task_id, task) = (arn.id(), arn.short_id());
+        match context.docker.remove(&docker_id).await {
+            Ok(()) => {
+                tracing::info!(task_id, "Task {task}: Removed a container that came too late")
+            }
+            Err(error) => tracing::warn!(
+                task_id,
+                "Task {task}: Cannot remove a container that came too late: {}",
+                with_causes(&error)
+            ),
+        }
+    }
+}

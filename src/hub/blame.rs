@@ -1,0 +1,131 @@
+//! Finding out which task it is that makes the agent crash.
+//!
+//! A note under `/run` always names the task that the main thread is working for. A panic, a failed
+//! allocation and the watchdog all end in SIGABRT, whose handler marks that note. The next process
+//! counts a marked note as a strike against the task. A SIGKILL is nobody's fault, and marks nothing.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::future::poll_fn;
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use signal_hook::consts::SIGABRT;
+
+use crate::base::{ROOT_ONLY, remove_file_if_present};
+use crate::notes::{BootNote, RUN_DIRECTORY, make_run_directory};
+use crate::task::TaskArn;
+
+const STRIKES: BootNote = BootNote("strikes");
+/// The signal handler's mark is the first byte. A line with the task's id follows.
+const SUSPECT: &str = "suspect";
+
+const STRIKES_TO_FAIL: u32 = 3;
+const STRIKES_TO_ABANDON: u32 = 6;
+
+/// By task id.
+pub type Strikes = BTreeMap<String, u32>;
+/// Is told the id of the task that work begins for, and an empty one when it pauses.
+type Witness = Box<dyn Fn(&str) + Send + Sync>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sentence {
+    /// The task is stopped in the usual way.
+    Fail,
+    /// That did not help, so neither its definition nor its containers are looked at again.
+    Abandon,
+}
+
+impl Sentence {
+    /// For ECS.
+    pub const REASON: &str =
+        "AgentCrashError: the agent crashed repeatedly while working on this task";
+}
+
+/// The default blames nobody.
+#[derive(Clone, Default)]
+pub struct Blame(Option<Arc<(Strikes, Witness)>>);
+
+impl Blame {
+    pub fn new(strikes: Strikes, witness: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new((strikes, Box::new(witness)))))
+    }
+
+    /// Settles the last process's crash, and keeps the note for this one.
+    pub fn take_up() -> Self {
+        let path = Path::new(RUN_DIRECTORY).join(SUSPECT);
+        let mut strikes: Strikes = STRIKES.read().unwrap_or_default();
+        if let Some(task_id) = culprit(&fs::read_to_string(&path).unwrap_or_default()) {
+            tracing::warn!(task_id, "The agent crashed while working on the task {task_id}");
+            *strikes.entry(task_id.to_owned()).or_default() += 1;
+            STRIKES.write(&strikes);
+        }
+        match begin_note(&path) {
+            Ok(note) => Self::new(strikes, move |task_id| {
+                note.write_all_at(format!("{task_id}\n").as_bytes(), 1).unwrap_or_default();
+            }),
+            Err(error) => {
+                tracing::warn!("Cannot write {}: {error}", path.display());
+                Self::new(strikes, |_| {})
+            }
+        }
+    }
+
+    pub fn sentence(&self, task: &TaskArn) -> Option<Sentence> {
+        let (strikes, _) = self.0.as_deref()?;
+        match *strikes.get(task.id())? {
+            STRIKES_TO_ABANDON.. => Some(Sentence::Abandon),
+            STRIKES_TO_FAIL.. => Some(Sentence::Fail),
+            _ => None,
+        }
+    }
+
+    /// A crash inside `work` is a strike against the task. Calls do not nest.
+    pub fn during<T>(&self, task: &TaskArn, work: impl FnOnce() -> T) -> T {
+        let Some((_, witness)) = self.0.as_deref() else { return work() };
+        witness(task.id());
+        let result = work();
+        witness("");
+        result
+    }
+
+    /// Likewise whenever `work` runs, but not while it waits.
+    pub fn throughout<F: Future>(
+        &self,
+        task: &TaskArn,
+        work: F,
+    ) -> impl Future<Output = F::Output> + use<F> {
+        let (blame, task, mut work) = (self.clone(), task.clone(), Box::pin(work));
+        poll_fn(move |context| blame.during(&task, || work.as_mut().poll(context)))
+    }
+}
+
+fn begin_note(path: &Path) -> io::Result<File> {
+    make_run_directory()?;
+    remove_file_if_present(path)?;
+    let note = File::options().write(true).create_new(true).mode(ROOT_ONLY).open(path)?;
+    // This handler writes an X where the file's cursor is, which `write_all_at` never moves.
+    signal_hook::low_level::pipe::register(SIGABRT, note.try_clone()?)?;
+    signal_hook::flag::register_conditional_default(SIGABRT, Arc::new(AtomicBool::new(true)))?;
+    Ok(note)
+}
+
+fn culprit(note: &str) -> Option<&str> {
+    note.strip_prefix('X')?.lines().next().filter(|task_id| !task_id.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_abort_in_the_midst_of_work_has_a_culprit() {
+        assert_eq!(culprit("Xb\nrest-of-a-longer-id\n"), Some("b"));
+        for innocent in ["", "X", "X\nearlier\n", "\0killed\n"] {
+            assert_eq!(culprit(innocent), None, "{innocent:?}");
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! One life of the agent: a runtime of its own, which a crash drops with all that is in it.
+
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+use super::world::{Occasion, World};
+use super::{rules, scenario};
+use crate::config::{self, Cluster, Config};
+use crate::control::Outbox;
+use crate::engine::{Engine, Kernel, Parts};
+use crate::features::Features;
+use crate::hub::{Blame, Hub, Order};
+use crate::identity::Identity;
+use crate::task::{OomKill, Port};
+use crate::vault::Vault;
+
+/// What the world knows of the agent.
+pub struct Agent {
+    pub config: config::Tasks,
+    /// `None` while it is down.
+    pub process: Option<Process>,
+    pub lives: u32,
+    /// Counts down with each call that it makes, and each answer that it gets.
+    pub steps_to_crash: Option<u32>,
+    /// These two are under `/run`.
+    pub vault: Vault,
+    pub strikes: BTreeMap<String, u32>,
+}
+
+pub struct Process {
+    pub hub: Hub,
+    pub orders: mpsc::UnboundedSender<Order>,
+    /// The id of the task that it is working for.
+    suspect: Arc<Mutex<String>>,
+}
+
+impl Default for Agent {
+    fn default() -> Self {
+        Self {
+            config: Config::default().tasks,
+            process: None,
+            lives: 0,
+            steps_to_crash: None,
+            vault: Vault::default(),
+            strikes: BTreeMap::new(),
+        }
+    }
+}
+
+impl World {
+    pub fn crash(&mut self) {
+        if self.agent.process.take().is_some() {
+            self.tell(format_args!("The agent crashes"));
+            self.count(Occasion::Crash);
+            self.bell.notify_one();
+        }
+    }
+
+    /// A crash of the agent's own making, for which it should blame a task.
+    pub fn abort(&mut self) {
+        let Some(process) = &self.agent.process else { return };
+        let suspect = process.suspect.lock().unwrap().clone();
+        *self.agent.strikes.entry(suspect.clone()).or_default() += 1;
+        rules::on_abort(self, &suspect);
+        self.crash();
+    }
+
+    fn survives_a_step(&mut self) -> bool {
+        match &mut self.agent.steps_to_crash {
+            Some(0) => self.crash(),
+            Some(steps) => *steps -= 1,
+            None => {}
+        }
+        self.agent.process.is_some()
+    }
+}
+
+/// The agent's only way to the world. It stands in for Docker, the disk, ECS and the features.
+#[derive(Clone)]
+pub struct Line {
+    world: Arc<Mutex<World>>,
+    /// The start of this life, on the runtime's clock and on the world's.
+    birth: (Instant, Duration),
+}
+
+pub struct Answer<T>(oneshot::Sender<T>);
+
+impl<T> Answer<T> {
+    /// The caller may have crashed or given up.
+    pub fn give(self, answer: T) {
+        self.0.send(answer).unwrap_or_default();
+    }
+}
+
+impl Line {
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        let mut world = self.world.lock().unwrap();
+        world.now = self.birth.1 + self.birth.0.elapsed();
+        world
+    }
+
+    /// The agent may crash before the call is made, while it is under way, or with the answer in hand.
+    pub async fn call<T>(&self, serve: impl FnOnce(&mut World, Answer<T>)) -> T {
+        let (answer, answered) = oneshot::channel();
+        {
+            let mut world = self.world();
+            if world.survives_a_step() {
+                serve(&mut world, Answer(answer));
+            }
+        }
+        match answered.await {
+            Ok(answer) if self.world().survives_a_step() => answer,
+            _ => pending().await,
+        }
+    }
+}
+
+impl Kernel for Line {
+    fn now(&self) -> Timestamp {
+        self.world().timestamp()
+    }
+
+    fn is_unused(&self, port: Port) -> bool {
+        self.world().user_of(port).is_none()
+    }
+
+    fn oom_kills(&self) -> mpsc::UnboundedReceiver<OomKill> {
+        mpsc::unbounded_channel().1
+    }
+}
+
+/// Returns when it is time for the next life, or the scenario is over.
+pub fn live(world: &Arc<Mutex<World>>) {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    runtime.block_on(async {
+        let birth = (Instant::now(), world.lock().unwrap().now);
+        let line = Line { world: world.clone(), birth };
+        start(&line).await;
+        follow_the_agenda(&line).await;
+    });
+    drop(runtime);
+
+    let mut world = world.lock().unwrap();
+    // systemd waits 100 ms, but IMDS or a reboot can take much longer.
+    let longest = if world.has_mishap() { 60_000 } else { 500 };
+    let back_at = world.now + world.millis(100..longest);
+    world.run_until(back_at);
+}
+
+/// As `daemon` does it.
+async fn start(line: &Line) {
+    let (orders, orders_received) = mpsc::unbounded_channel();
+    let (outbox, outgoing) = mpsc::unbounded_channel();
+    let (parts, tasks) = {
+        let mut world = line.world();
+        let suspect = Arc::<Mutex<String>>::default();
+        let note = suspect.clone();
+        let witness = move |task_id: &str| task_id.clone_into(&mut note.lock().unwrap());
+        let hub = Hub { blame: Blame::new(world.agent.strikes.clone(), witness), ..Hub::default() };
+        hub.firewall_was_tried.send_replace(true);
+        let (tasks, reports) = world.disk.load();
+        tasks.iter().for_each(|task| hub.board.publish(task));
+        hub.metrics.outbox_depth.set(reports.len() as i64);
+        reports.into_iter().for_each(|report| outbox.send(report).unwrap());
+
+        world.tell(format_args!("The agent starts, with {} tasks", tasks.len()));
+        world.agent.process = Some(Process { hub: hub.clone(), orders, suspect });
+        world.agent.lives += 1;
+        world.plan_next_crash();
+        world.connect_to_ecs();
+        let parts = Parts {
+            config: world.agent.config.clone(),
+            identity: identity(),
+            docker: Arc::new(line.clone()),
+            store: Arc::new(line.clone()),
+            kernel: Arc::new(line.clone()),
+            features: Arc::new(Features::only(line.clone())),
+            vault: world.agent.vault.clone(),
+            hub,
+            outbox,
+        };
+        (parts, tasks)
+    };
+    tokio::spawn(Outbox::through(Box::new(line.clone()), parts.hub.clone()).run(outgoing));
+    let engine = Engine::start(parts, scenario::capacity(), tasks, false).await;
+    tokio::spawn(engine.run(orders_received));
+}
+
+/// Until the agent crashes, or the scenario is over.
+async fn follow_the_agenda(line: &Line) {
+    let bell = line.world().bell.clone();
+    loop {
+        let next = {
+            let mut world = line.world();
+            world.take_acknowledgements();
+            let now = world.now;
+            world.run_until(now);
+            if world.is_over() || world.agent.process.is_none() {
+                return;
+            }
+            world.next_time().expect("the end of time is on the agenda")
+        };
+        timeout_at(line.birth.0 + (next - line.birth.1), bell.notified()).await.unwrap_or_default();
+    }
+}
+
+fn identity() -> Identity {
+    Identity {
+        cluster: Cluster::new("blue".to_owned()),
+        instance_arn: "instance".into(),
+        placement: Default::default(),
+        zone: None,
+    }
+}

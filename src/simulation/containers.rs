@@ -1,0 +1,206 @@
+//! Containers, which run and exit by their scripts whether or not the agent is looking.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use super::world::World;
+use crate::task::{Health, HealthStatus, Observation, Phase, Port};
+
+pub const KILLED: i32 = 137;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Run {
+    Ends { after: Duration, code: i32 },
+    Lasts,
+}
+
+pub struct Script {
+    /// One for each start. The last is repeated.
+    pub runs: Vec<Run>,
+    pub has_restart_policy: bool,
+    /// The verdicts of its health check, in each run.
+    pub checks: Vec<bool>,
+    pub ignores_sigterm: bool,
+}
+
+impl Script {
+    pub fn pause() -> Self {
+        let runs = vec![Run::Lasts];
+        Self { runs, has_restart_policy: false, checks: Vec::new(), ignores_sigterm: false }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Existence {
+    NotYet,
+    Present,
+    /// By the agent.
+    Removed,
+    /// Behind the agent's back.
+    Vanished,
+}
+
+pub struct Container {
+    pub docker_name: String,
+    pub script: Script,
+    pub existence: Existence,
+    pub phase: Phase,
+    pub starts: usize,
+    pub host_ports: Vec<Port>,
+    pub health: Option<Health>,
+    pub has_been_healthy: bool,
+    pub has_network: bool,
+    /// A call for it went wrong, so the agent may stop it out of turn.
+    pub has_failed: bool,
+    /// While a create is under way, its name is taken and yet it does not exist.
+    pub reserved_until: Duration,
+    /// While a start is under way, other calls for it wait.
+    pub locked_until: Duration,
+}
+
+impl Container {
+    pub fn new(docker_name: String, script: Script) -> Self {
+        Self {
+            docker_name,
+            script,
+            existence: Existence::NotYet,
+            phase: Phase::Idle,
+            starts: 0,
+            host_ports: Vec::new(),
+            health: None,
+            has_been_healthy: false,
+            has_network: false,
+            has_failed: false,
+            reserved_until: Duration::ZERO,
+            locked_until: Duration::ZERO,
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. })
+    }
+
+    pub fn exit_code(&self) -> Option<i32> {
+        if let Phase::Exited { code, .. } = self.phase { Some(code) } else { None }
+    }
+
+    pub fn observation(&self) -> Option<Observation> {
+        (self.existence == Existence::Present).then(|| Observation {
+            docker_id: self.docker_name.clone(),
+            phase: self.phase,
+            health: self.health.clone(),
+            host_ports: self.host_ports.clone(),
+            ..Observation::default()
+        })
+    }
+}
+
+/// A container, by its task and its position in that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    pub task: usize,
+    pub index: usize,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "t{}[{}]", self.task, self.index)
+    }
+}
+
+impl Index<Place> for World {
+    type Output = Container;
+
+    fn index(&self, place: Place) -> &Container {
+        &self.tasks[place.task].containers[place.index]
+    }
+}
+
+impl IndexMut<Place> for World {
+    fn index_mut(&mut self, place: Place) -> &mut Container {
+        &mut self.tasks[place.task].containers[place.index]
+    }
+}
+
+impl World {
+    pub fn places(&self) -> Vec<Place> {
+        let of_task = |task: usize| {
+            (0..self.tasks[task].containers.len()).map(move |index| Place { task, index })
+        };
+        (0..self.tasks.len()).flat_map(of_task).collect()
+    }
+
+    pub fn place_of(&self, docker_name: &str) -> Place {
+        let found = self.places().into_iter().find(|&it| self[it].docker_name == docker_name);
+        found.expect("a container of the scenario")
+    }
+
+    pub fn user_of(&self, port: Port) -> Option<Place> {
+        let uses_it = |it: &Container| it.is_running() && it.host_ports.contains(&port);
+        self.places().into_iter().find(|&place| uses_it(&self[place]))
+    }
+
+    pub fn run_container(&mut self, place: Place) {
+        self.tell(format_args!("{place} runs"));
+        let since = self.timestamp();
+        let container = &mut self[place];
+        (container.phase, container.health) = (Phase::Running { since }, None);
+        let Script { runs, checks, .. } = &container.script;
+        let (run, checks) = (runs[container.starts.min(runs.len() - 1)], checks.clone());
+        container.starts += 1;
+        self.announce(place);
+
+        let is_this_run = move |world: &World| world[place].phase == Phase::Running { since };
+        if let Run::Ends { after, code } = run {
+            self.after(after, move |world| {
+                if is_this_run(world) {
+                    world.end_unasked(place, code);
+                }
+            });
+        }
+        let mut wait = Duration::ZERO;
+        for passes in checks {
+            wait += self.millis(100..5000);
+            self.after(wait, move |world| {
+                if is_this_run(world) {
+                    world.check_health(place, passes);
+                }
+            });
+        }
+    }
+
+    pub fn end(&mut self, place: Place, code: i32) {
+        if let Phase::Running { since: started_at } = self[place].phase {
+            self.tell(format_args!("{place} exits with {code}"));
+            let finished_at = self.timestamp();
+            self[place].phase =
+                Phase::Exited { started_at, finished_at, code, out_of_memory: false };
+            self.announce(place);
+        }
+    }
+
+    pub fn end_unasked(&mut self, place: Place, code: i32) {
+        self.tasks[place.task].has_excuse |= self[place].is_running();
+        self.end(place, code);
+    }
+
+    pub fn remove_by_force(&mut self, place: Place) {
+        if self[place].existence == Existence::Present {
+            self.tell(format_args!("{place} is removed behind the agent's back"));
+            self.end_unasked(place, KILLED);
+            self[place].existence = Existence::Vanished;
+            self.announce(place);
+        }
+    }
+
+    fn check_health(&mut self, place: Place, passes: bool) {
+        let status = if passes { HealthStatus::Healthy } else { HealthStatus::Unhealthy };
+        self.tell(format_args!("{place} is {status:?}"));
+        let health =
+            Health { status, since: self.timestamp(), exit_code: 0, output: String::new() };
+        self[place].health = Some(health);
+        self[place].has_been_healthy |= passes;
+        self.announce(place);
+    }
+}

@@ -1,0 +1,166 @@
+//! ECS. It repeats a payload until it is acknowledged, and at times even after.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+use super::agent::Line;
+use super::rules;
+use super::world::{Occasion, World};
+use crate::aws::AwsError;
+use crate::control::Post;
+use crate::hub::Order;
+use crate::store::StoreError;
+use crate::task::{Assignment, Report, ReportedStatus};
+
+/// What ECS knows of a task.
+#[derive(Default)]
+pub struct View {
+    pub wants_stop: bool,
+    pub status: Option<ReportedStatus>,
+    /// For good, any report but that of the stop.
+    pub refuses_progress: bool,
+    pub containers: BTreeMap<String, ReportedStatus>,
+    is_placed: bool,
+    needs_acknowledgement: bool,
+    /// Each with whether its payload asked for a stop.
+    awaited: Vec<(oneshot::Receiver<()>, bool)>,
+    last_report: Option<Report>,
+}
+
+impl View {
+    pub fn new(refuses_progress: bool) -> Self {
+        Self { refuses_progress, ..Self::default() }
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.status == Some(ReportedStatus::Stopped)
+    }
+}
+
+impl World {
+    pub fn place(&mut self, task: usize) {
+        let view = &mut self.tasks[task].ecs;
+        (view.is_placed, view.needs_acknowledgement) = (true, true);
+        self.send_payload(task);
+    }
+
+    pub fn ask_to_stop(&mut self, task: usize) {
+        let view = &mut self.tasks[task].ecs;
+        if view.is_placed && !view.wants_stop {
+            view.wants_stop = true;
+            self.place(task);
+        }
+    }
+
+    pub fn connect_to_ecs(&mut self) {
+        for task in 0..self.tasks.len() {
+            self.tasks[task].ecs.awaited.clear();
+            let View { is_placed, needs_acknowledgement, .. } = self.tasks[task].ecs;
+            if needs_acknowledgement || (is_placed && self.chance(20)) {
+                self.send_payload(task);
+            }
+        }
+    }
+
+    pub fn take_acknowledgements(&mut self) {
+        for task in 0..self.tasks.len() {
+            for (mut done, asked_for_stop) in std::mem::take(&mut self.tasks[task].ecs.awaited) {
+                let view = &mut self.tasks[task].ecs;
+                match done.try_recv() {
+                    Ok(()) => {
+                        view.needs_acknowledgement &= asked_for_stop != view.wants_stop;
+                        rules::on_acknowledgement(self, task, asked_for_stop);
+                    }
+                    Err(TryRecvError::Empty) => view.awaited.push((done, asked_for_stop)),
+                    Err(TryRecvError::Closed) => self.send_payload(task),
+                }
+            }
+        }
+    }
+
+    /// It is lost if the agent crashes meanwhile.
+    fn send_payload(&mut self, task: usize) {
+        let view = &self.tasks[task].ecs;
+        if view.has_stopped() || self.agent.process.is_none() {
+            return;
+        }
+        let (wants_stop, life) = (view.wants_stop, self.agent.lives);
+        let deliver = move |world: &mut World| {
+            if world.agent.lives == life {
+                world.deliver_payload(task, wants_stop);
+            }
+        };
+        self.within(1..50, deliver);
+        if self.chance(15) {
+            self.count(Occasion::PayloadRepeated);
+            self.within(1..10_000, deliver);
+        }
+    }
+
+    fn deliver_payload(&mut self, task: usize, wants_stop: bool) {
+        let Some(process) = &self.agent.process else { return };
+        let assignment = Assignment::parse(self.tasks[task].payload.clone()).unwrap();
+        let assignment = Box::new(Assignment { wants_stop, ..assignment });
+        let (done, acknowledged) = oneshot::channel();
+        process.orders.send(Order::Assign { assignment, done }).unwrap();
+        self.tasks[task].ecs.awaited.push((acknowledged, wants_stop));
+        self.tell(format_args!("ECS says: {} t{task}", if wants_stop { "stop" } else { "run" }));
+    }
+
+    fn take_report(&mut self, report: Report) {
+        let task = self.task(&report.task);
+        self.tell(format_args!("ECS hears that t{task} is {}", report.status.name()));
+        if self.tasks[task].ecs.last_report.as_ref() == Some(&report) {
+            return self.count(Occasion::ReportRepeated);
+        }
+        for container in &report.containers {
+            rules::on_container_report(self, task, container);
+            self.tasks[task].ecs.containers.insert(container.name.clone(), container.status);
+        }
+        rules::on_task_report(self, task, &report);
+        let view = &mut self.tasks[task].ecs;
+        let is_news = view.status.replace(report.status) != Some(report.status);
+        let is_running = report.status == ReportedStatus::Running;
+        view.last_report = Some(report);
+        // Few others are ever stopped, so a task that is stuck on the way shows.
+        if is_news && is_running {
+            self.within(0..40_000, move |world| world.ask_to_stop(task));
+        }
+    }
+}
+
+#[async_trait]
+impl Post for Line {
+    async fn submit(&self, report: &Report) -> Result<(), AwsError> {
+        let report = report.clone();
+        self.call(|world, answer| {
+            // It arrives before a crashed agent is back, or nobody could keep reports in order.
+            world.within(1..90, |world| {
+                let task = world.task(&report.task);
+                if world.tasks[task].ecs.refuses_progress && report.status < ReportedStatus::Stopped
+                {
+                    world.count(Occasion::ReportRefused);
+                    world.ask_to_stop(task);
+                    return answer.give(Err(refusal("ClientException")));
+                }
+                let (is_throttled, is_unanswered) = (world.has_mishap(), world.has_mishap());
+                if !is_throttled {
+                    world.take_report(report);
+                }
+                let failure = AwsError::Unreachable("ECS", "no answer".into());
+                answer.give(if is_throttled || is_unanswered { Err(failure) } else { Ok(()) });
+            });
+        })
+        .await
+    }
+
+    async fn strike_off(&self, id: i64) -> Result<(), StoreError> {
+        self.on_disk(move |world| world.disk.strike_off(id)).await
+    }
+}
+
+fn refusal(code: &str) -> AwsError {
+    AwsError::Refused { status: 400, code: code.into(), message: String::new(), request_id: None }
+}

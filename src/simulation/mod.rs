@@ -1,0 +1,93 @@
+//! The real engine and outbox, in a made-up world with a made-up clock and no I/O.
+//!
+//! A seed decides everything: the tasks, how long each call takes, and what goes wrong. For the first
+//! minutes a storm blows, in which the agent crashes between any two steps, Docker restarts, events
+//! are lost and calls fail. After that every task must come to its end, and leave nothing behind.
+//! [`rules`] has all that must hold on the way.
+//!
+//! `ECSD_SEEDS=1234` replays one seed and prints its story, and `ECSD_SEEDS=0..100000` tries more.
+
+mod agent;
+mod containers;
+mod disk;
+mod docker;
+mod ecs;
+mod feature;
+mod rules;
+mod scenario;
+mod storm;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use self::world::{Occasion, World};
+
+const SEEDS: Range<u64> = 0..2000;
+
+fn play(seed: u64, keeps_story: bool) -> World {
+    // The agent's own jitter comes from the thread's generator.
+    fastrand::seed(seed);
+    let mut world = World::new(seed, keeps_story);
+    scenario::set_up(&mut world);
+    storm::begin(&mut world);
+    let world = Arc::new(Mutex::new(world));
+    while !world.lock().unwrap().is_over() {
+        agent::live(&world);
+    }
+    Arc::into_inner(world).expect("the agent is gone").into_inner().unwrap()
+}
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("ECSD_SEEDS").ok()?;
+    let number = |text: &str| text.parse::<u64>().expect("ECSD_SEEDS is a number or a range");
+    Some(match text.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(&text)..number(&text) + 1,
+    })
+}
+
+#[test]
+fn nothing_is_lost_in_any_storm() {
+    let seeds = chosen_seeds().unwrap_or(SEEDS);
+    if seeds.clone().count() == 1 {
+        println!("{}", play(seeds.start, true).story());
+    }
+    let (left, tally, breaches) =
+        (Mutex::new(seeds.clone()), Mutex::new(BTreeMap::new()), Mutex::new(BTreeMap::new()));
+    let next_seed = || left.lock().unwrap().next();
+    let work = || {
+        while let Some(seed) = next_seed() {
+            let world = play(seed, false);
+            for (occasion, count) in world.tally {
+                *tally.lock().unwrap().entry(occasion).or_insert(0) += count;
+            }
+            breaches.lock().unwrap().extend(world.breach.map(|breach| (seed, breach)));
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
+    });
+
+    let (tally, breaches) = (tally.into_inner().unwrap(), breaches.into_inner().unwrap());
+    println!("Seeds {seeds:?}: {tally:#?}");
+    let first: Vec<_> = breaches.iter().take(10).collect();
+    assert!(first.is_empty(), "{} seeds fail. Replay with ECSD_SEEDS: {first:#?}", breaches.len());
+    if seeds == SEEDS {
+        let unseen: Vec<_> = Occasion::ALL.iter().filter(|it| !tally.contains_key(it)).collect();
+        assert!(unseen.is_empty(), "no seed has led to {unseen:?}");
+    }
+}
+
+#[test]
+fn a_seed_tells_the_same_story_each_time() {
+    for seed in 0..40 {
+        let [first, second] = [(); 2].map(|()| play(seed, true).story());
+        assert!(first.lines().count() > 5, "seed {seed}: {first}");
+        let difference = first.lines().zip(second.lines()).find(|(first, second)| first != second);
+        assert!(first == second, "seed {seed}: {difference:?}");
+    }
+}
