@@ -1,9 +1,8 @@
 //! Task credentials. They are kept in memory and under `/run`, never on a disk, so that a
 //! restarted agent can serve them before it has reached ECS.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
-
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
@@ -21,6 +20,12 @@ pub struct Grant {
     /// `None` for an id that is known from the state file, until ECS sends its keys again.
     pub credentials: Option<Credentials>,
     pub reply: Memo,
+}
+
+impl Grant {
+    fn new(task: TaskArn, role: Role, credentials: Option<Credentials>) -> Arc<Self> {
+        Arc::new(Self { task, role, credentials, reply: Memo::default() })
+    }
 }
 
 /// The default keeps nothing for the next process.
@@ -66,13 +71,8 @@ impl Vault {
 
     pub fn put(&self, task: &TaskArn, role: Role, credentials: Credentials) {
         let id = credentials.id.clone();
-        let grant = Grant {
-            task: task.clone(),
-            role,
-            credentials: Some(credentials),
-            reply: Memo::default(),
-        };
-        self.grants.write().expect("panics abort").insert(id, grant.into());
+        let grant = Grant::new(task.clone(), role, Some(credentials));
+        self.grants.write().expect("panics abort").insert(id, grant);
         self.write(task);
     }
 
@@ -84,28 +84,23 @@ impl Vault {
             [(Role::Application, task_role), (Role::Execution, task.execution_role.as_ref())]
         {
             if let Some(id) = id {
-                grants.entry(id.clone()).or_insert_with(|| {
-                    Grant {
-                        task: task.spec.arn.clone(),
-                        role,
-                        credentials: None,
-                        reply: Memo::default(),
-                    }
-                    .into()
-                });
+                grants
+                    .entry(id.clone())
+                    .or_insert_with(|| Grant::new(task.spec.arn.clone(), role, None));
             }
         }
     }
 
     /// Drops every grant that `is_revoked` picks.
     pub fn revoke(&self, is_revoked: impl Fn(&Grant) -> bool) {
-        let revoked: Vec<_> = self
+        let tasks: HashSet<_> = self
             .grants
             .write()
             .expect("panics abort")
             .extract_if(|_, grant| is_revoked(grant))
+            .map(|(_, grant)| grant.task.clone())
             .collect();
-        revoked.iter().for_each(|(_, grant)| self.write(&grant.task));
+        tasks.iter().for_each(|task| self.write(task));
     }
 
     /// One file a task. A failure costs only the head start after a restart.
@@ -167,16 +162,7 @@ impl Record {
             expiration: self.expiration,
         };
         let role = if self.is_execution_role { Role::Execution } else { Role::Application };
-        Some((
-            id,
-            Grant {
-                reply: Memo::default(),
-                task: TaskArn::parse(&self.task_arn).ok()?,
-                role,
-                credentials: Some(credentials),
-            }
-            .into(),
-        ))
+        Some((id, Grant::new(TaskArn::parse(&self.task_arn).ok()?, role, Some(credentials))))
     }
 }
 

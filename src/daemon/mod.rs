@@ -105,7 +105,7 @@ impl Daemon {
         let (config, is_early) = (settings.config.clone(), !released.everything);
         let join = Join {
             hub: hub.clone(),
-            store,
+            store: store.clone(),
             vault,
             stats,
             reached,
@@ -119,8 +119,10 @@ impl Daemon {
             gate.join_early(joined, &config, &hub).await?;
             return Ok(inherited);
         }
-        joined.await?;
-        std::future::pending().await
+        tokio::select! {
+            Err(fatal) = joined => Err(fatal),
+            () = store.until_damaged() => Ok(inherited),
+        }
     }
 
     fn open_ports(
@@ -191,7 +193,7 @@ async fn open_store(
     let mut outage = hub.disk_outage();
     loop {
         match Store::open(&host.data_dir) {
-            Err(error @ StoreError::Newer { .. }) => return Err(error.into()),
+            Err(error) if error.is_final() => return Err(error.into()),
             Err(error) => {
                 // The boot gate is not watching yet, and this wait must not stall the boot.
                 notify::ready();

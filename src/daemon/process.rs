@@ -39,7 +39,7 @@ pub async fn run() -> Ending {
             Ending::Stopped
         }
         Some(Ok(sockets)) => {
-            tracing::info!("Starting over, to take up what user data has done");
+            tracing::info!("Starting over, to read the settings and the state anew");
             Ending::RunAnew(sockets)
         }
         Some(Err(fatal)) => {

@@ -5,73 +5,107 @@ use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, MAIN_DB, OpenFlags};
 use rustix::fs::Access;
 
 use super::import::{self, Import};
-use super::queries::{self, Contents, Takeover};
-use super::{StoreError, format, reserve};
-use crate::base::remove_file_if_present;
+use super::queries::{self, Takeover};
+use super::{Contents, StoreError, check, format, identity_copy, load, reserve, tally};
+use crate::base::{ROOT_ONLY, remove_file_if_present};
 use crate::logs::id;
 
 /// People delete this very file to reset a host, so it keeps upstream's name.
 const FILE: &str = "agent.db";
-/// Read only when the state file is damaged.
-pub const IDENTITY_COPY: &str = "identity.json";
-const VERSION: u32 = 1;
+const LOG: &str = "agent.db-wal";
+const LOG_INDEX: &str = "agent.db-shm";
+pub const VERSION: u32 = 1;
 const TUNING: &str =
     "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -256";
 
+pub fn path(directory: &Path) -> PathBuf {
+    directory.join(FILE)
+}
+
 pub fn open(directory: &Path) -> Result<(Connection, Contents), StoreError> {
     fs::create_dir_all(directory).map_err(StoreError::io(directory))?;
-    let (path, copy) = (directory.join(FILE), directory.join(IDENTITY_COPY));
+    let path = path(directory);
     if !path.try_exists().map_err(StoreError::io(&path))? {
-        remove(&copy)?;
-        create(&path, |_| Ok(()))?;
+        remove_companions(directory)?;
+        Draft::new(directory, |_| Ok(()))?.put_in_place()?;
     }
-    let damage = match read(&path)? {
-        Ok(opened) => return Ok(opened),
-        Err(damage) => damage,
+    let damage = match read(directory)? {
+        Reading::Whole(opened) => return Ok(*opened),
+        Reading::Damaged(damage) => damage,
     };
-    match import::run(&path)? {
+    match import::run(directory)? {
         Import::Done => {}
         Import::NotUpstreams => {
-            set_aside(directory, &format!("is damaged ({damage})"), "")?;
-            let json = fs::read_to_string(copy).unwrap_or_default();
-            create(&path, |db| {
-                let Ok(identity) = format::identity_from(&json) else { return Ok(()) };
-                queries::put_meta(db, queries::IDENTITY, &format::identity_to(&identity))?;
+            let identity = identity_copy::read(directory)?;
+            let draft = Draft::new(directory, |db| {
+                let Some(identity) = &identity else { return Ok(()) };
+                queries::put_meta(db, queries::IDENTITY, &format::identity_to(identity))?;
                 queries::put_meta(db, queries::RECOVER, "")
             })?;
+            let sequel = match identity {
+                Some(_) => "Tasks will be recovered from their containers",
+                None => "This host registers anew",
+            };
+            set_aside(directory, &format!("is damaged ({damage})"), sequel)?;
+            draft.put_in_place()?;
+            // Not before, or after a crash the old file could pass for whole.
+            remove(&directory.join(tally::FILE))?;
+            sync(directory)?;
         }
         Import::Damaged(damage) => {
+            remove_companions(directory)?;
+            let draft =
+                Draft::new(directory, |db| queries::put_takeover(db, &Takeover::default()))?;
             set_aside(
                 directory,
                 &format!("is upstream's, but damaged ({damage})"),
-                ". This host registers anew, and any tasks of upstream's are left as they are",
+                "This host registers anew, and any tasks of upstream's are left as they are",
             )?;
-            create(&path, |db| queries::put_takeover(db, &Takeover::default()))?;
+            draft.put_in_place()?;
         }
     }
-    read(&path)?.map_err(|damage| StoreError::io(&path)(io::Error::other(damage)))
+    match read(directory)? {
+        Reading::Whole(opened) => Ok(*opened),
+        Reading::Damaged(damage) => Err(StoreError::io(&path)(io::Error::other(damage))),
+    }
+}
+
+/// Removes what speaks of an earlier state file, and would be believed.
+pub fn remove_companions(directory: &Path) -> Result<(), StoreError> {
+    remove(&directory.join(tally::FILE))?;
+    identity_copy::remove(directory)
 }
 
 /// A second name, not a move: the file must never be missing, or a crash would look like a reset.
 fn set_aside(directory: &Path, fault: &str, sequel: &str) -> Result<(), StoreError> {
-    let (path, aside) = (directory.join(FILE), aside(directory, "damaged"));
+    let (path, aside) = (path(directory), aside(directory, "damaged"));
     fs::hard_link(&path, &aside).map_err(StoreError::io(&aside))?;
+    // The latest saves are in the log, if there is one.
+    fs::hard_link(directory.join(LOG), format!("{}-wal", aside.display())).unwrap_or_default();
     tracing::error!(
         message_id = id::STATE_DAMAGED,
-        "{} {fault}, and was set aside as {}{sequel}",
+        "{} {fault}, and was set aside as {}. {sequel}",
         path.display(),
         aside.display()
     );
     Ok(())
 }
 
+/// SQLite would fold the log into the file as it closes, even into one that we refuse to touch.
+fn connect(path: &Path) -> rusqlite::Result<Connection> {
+    let connection = Connection::open(path)?;
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    Ok(connection)
+}
+
 /// `None` if there is no file.
 pub fn open_to_read(directory: &Path) -> Result<Option<Connection>, StoreError> {
-    let path = directory.join(FILE);
+    let path = path(directory);
     if !path.exists() {
         return Ok(None);
     }
@@ -88,11 +122,11 @@ pub fn open_to_read(directory: &Path) -> Result<Option<Connection>, StoreError> 
 /// On a read-only disk SQLite opens the file for reading, which serves running tasks, and never
 /// tries for more.
 pub fn reopen_once_writable(connection: &mut Connection, directory: &Path) -> rusqlite::Result<()> {
-    let path = directory.join(FILE);
+    let path = path(directory);
     if connection.is_readonly(MAIN_DB)? && rustix::fs::access(&path, Access::WRITE_OK).is_ok() {
         // The old one must go first, or the new one would share its read-only index of the log.
         *connection = Connection::open_in_memory_with_flags(OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        let writable = Connection::open(path)?;
+        let writable = connect(&path)?;
         writable.execute_batch(TUNING)?;
         reserve::make(&writable);
         *connection = writable;
@@ -104,7 +138,7 @@ pub fn reopen_once_writable(connection: &mut Connection, directory: &Path) -> ru
 pub type FileId = (u64, u64);
 
 pub fn id(directory: &Path) -> Option<FileId> {
-    fs::metadata(directory.join(FILE)).ok().map(|file| (file.dev(), file.ino()))
+    fs::metadata(path(directory)).ok().map(|file| (file.dev(), file.ino()))
 }
 
 /// A new name for a copy that is kept for the operator.
@@ -121,65 +155,83 @@ fn is_sqlite(path: &Path) -> Result<bool, StoreError> {
     Ok(header == b"SQLite format 3\0")
 }
 
-/// The inner error describes damage. The outer one is trouble that says nothing about the content.
-fn read(path: &Path) -> Result<Result<(Connection, Contents), String>, StoreError> {
+enum Reading {
+    Whole(Box<(Connection, Contents)>),
+    Damaged(String),
+}
+
+fn read(directory: &Path) -> Result<Reading, StoreError> {
+    let path = &path(directory);
     if !is_sqlite(path)? {
-        return Ok(Err("it is neither ecsd's state nor upstream's".into()));
+        return Ok(Reading::Damaged("it is neither ecsd's state nor upstream's".into()));
     }
     let attempt = || {
-        let mut connection = Connection::open(path)?;
+        let mut connection = connect(path)?;
         match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
             VERSION => {}
-            0 => return Ok(Err("it has no format version".into())),
+            0 => return Ok(Reading::Damaged("it has no format version".into())),
             found => return Err(StoreError::Newer { path: path.to_owned(), found }),
         }
-        let check: String = connection.pragma_query_value(None, "quick_check", |row| row.get(0))?;
-        if check != "ok" {
-            return Ok(Err(check));
+        if let Some(damage) = check::structure(&connection)? {
+            return Ok(Reading::Damaged(damage));
+        }
+        if let Some(loss) = tally::check(&connection, directory)? {
+            return Ok(Reading::Damaged(loss));
         }
         connection.execute_batch(TUNING)?;
-        Ok(queries::load(&mut connection)?.map(|contents| (connection, contents)))
+        let contents = load::all(&mut connection, directory)?;
+        Ok(Reading::Whole((connection, contents).into()))
     };
     match attempt() {
-        Err(StoreError::Sqlite(error)) if is_damage(&error) => Ok(Err(error.to_string())),
+        Err(StoreError::Sqlite(error)) if check::is_damage(&error) => {
+            Ok(Reading::Damaged(error.to_string()))
+        }
         other => other,
     }
 }
 
-fn is_damage(error: &rusqlite::Error) -> bool {
-    // `Unknown` is SQLite's plain error, which is what a missing table gives.
-    matches!(
-        error.sqlite_error_code(),
-        None | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown)
-    )
+/// A new state file, whole and on the disk, under another name.
+pub struct Draft<'a> {
+    directory: &'a Path,
+    path: PathBuf,
 }
 
-/// The new file takes the place of any old one in a single step, with all that `fill` has put in.
-pub fn create(
-    path: &Path,
-    fill: impl FnOnce(&Connection) -> rusqlite::Result<()>,
-) -> Result<(), StoreError> {
-    let draft = path.with_added_extension("new");
-    File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(&draft)
-        .map_err(StoreError::io(&draft))?;
-    let mut connection = Connection::open(&draft)?;
-    let transaction = connection.transaction()?;
-    transaction.execute_batch(include_str!("schema.sql"))?;
-    fill(&transaction)?;
-    transaction.commit()?;
-    drop(connection);
-    // What is left of the old file's log must not be replayed onto the new one.
-    for log in ["-wal", "-shm"] {
-        remove(&path.with_file_name(format!("{FILE}{log}")))?;
+impl<'a> Draft<'a> {
+    pub fn new(
+        directory: &'a Path,
+        fill: impl FnOnce(&Connection) -> rusqlite::Result<()>,
+    ) -> Result<Self, StoreError> {
+        let path = path(directory).with_added_extension("new");
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(ROOT_ONLY)
+            .open(&path)
+            .map_err(StoreError::io(&path))?;
+        let mut connection = Connection::open(&path)?;
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(include_str!("schema.sql"))?;
+        fill(&transaction)?;
+        transaction.commit()?;
+        Ok(Self { directory, path })
     }
-    let sync_directory =
-        || path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all());
-    fs::rename(&draft, path).and_then(|()| sync_directory()).map_err(StoreError::io(path))
+
+    /// It takes the place of any old one in a single step.
+    pub fn put_in_place(self) -> Result<(), StoreError> {
+        // What is left of the old file's log must not be replayed onto the new one.
+        for log in [LOG, LOG_INDEX] {
+            remove(&self.directory.join(log))?;
+        }
+        let target = path(self.directory);
+        fs::rename(&self.path, &target).map_err(StoreError::io(&target))?;
+        sync(self.directory)
+    }
+}
+
+/// Makes what was renamed or removed in a directory outlast a power cut.
+pub fn sync(directory: &Path) -> Result<(), StoreError> {
+    File::open(directory).and_then(|it| it.sync_all()).map_err(StoreError::io(directory))
 }
 
 pub fn remove(path: &Path) -> Result<(), StoreError> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use rusqlite::{Connection, params};
 
-use super::{Store, StoreError, file, format, queries};
+use super::{Store, StoreError, file, format, load};
 use crate::task::{Account, Moment, Selection, Stage, Task};
 
 const KEPT: u32 = 200;
@@ -14,9 +14,8 @@ const KEPT: u32 = 200;
 impl Store {
     /// Replaces a task's records with its account.
     pub async fn retire(&self, task: Task) -> Result<(), StoreError> {
-        self.run(move |connection| {
-            let db = connection.transaction()?;
-            let account = Account { cleaned_up: true, ..account(&db, &task)? };
+        self.write(move |db| {
+            let account = Account { cleaned_up: true, ..account(db, &task)? };
             db.execute(
                 "INSERT OR REPLACE INTO history (task_id, account) VALUES (?, ?)",
                 params![account.id, format::to_json(&account)],
@@ -25,7 +24,7 @@ impl Store {
             for rows in ["tasks WHERE arn", "progress WHERE arn", "timeline WHERE task_arn"] {
                 db.execute(&format!("DELETE FROM {rows} = ?"), [&account.arn])?;
             }
-            Ok(db.commit()?)
+            Ok(())
         })
         .await
     }
@@ -36,18 +35,15 @@ impl Store {
         tasks: Vec<Arc<Task>>,
         selection: Selection,
     ) -> Result<Vec<Account>, StoreError> {
-        self.run(move |connection| Ok(accounts(connection, &tasks, &selection)?)).await
+        self.run(move |keeper| Ok(accounts(&keeper.db, &tasks, &selection)?)).await
     }
 }
 
 /// For when no agent is running. Nothing is written.
 pub fn saved_accounts(directory: &Path, selection: &Selection) -> Result<Vec<Account>, StoreError> {
     let Some(db) = file::open_to_read(directory)? else { return Ok(Vec::new()) };
-    let readable = |(_, definition, progress): (_, String, String)| {
-        format::task_from(&definition, &progress).ok()
-    };
-    let tasks: Vec<_> =
-        queries::task_rows(&db)?.into_iter().filter_map(readable).map(Arc::new).collect();
+    let records = load::task_records(&db)?.into_iter();
+    let tasks: Vec<_> = records.flat_map(|(_, _, task)| task).map(Arc::new).collect();
     Ok(accounts(&db, &tasks, selection)?)
 }
 
@@ -59,17 +55,29 @@ fn accounts(
 ) -> rusqlite::Result<Vec<Account>> {
     let selected = tasks.iter().filter(|task| selection.includes(task.spec.arn.id(), task.stage()));
     let mut accounts: Vec<_> = selected.map(|task| account(db, task)).collect::<Result<_, _>>()?;
-    let mut history = db.prepare("SELECT task_id, account FROM history")?;
-    for row in history.query_map([], |row| row.try_into())? {
-        let (id, json): (String, String) = row?;
+    if !matches!(selection, Selection::NotStopped) {
         // ECS may send a task again after its cleanup.
-        if selection.includes(&id, Stage::Stopped)
-            && tasks.iter().all(|task| task.spec.arn.id() != id)
-        {
-            accounts.extend(serde_json::from_str::<Account>(&json).ok());
-        }
+        let is_wanted = |id: &str| {
+            selection.includes(id, Stage::Stopped)
+                && tasks.iter().all(|task| task.spec.arn.id() != id)
+        };
+        accounts.extend(retired(db, is_wanted)?);
     }
     accounts.sort_by_key(|account| account.accepted_at);
+    Ok(accounts)
+}
+
+/// Reads the ids from their index, and only the wanted accounts. A bad one is left out.
+fn retired(db: &Connection, is_wanted: impl Fn(&str) -> bool) -> rusqlite::Result<Vec<Account>> {
+    let mut ids = db.prepare("SELECT task_id FROM history")?;
+    let mut by_id = db.prepare("SELECT account FROM history WHERE task_id = ?")?;
+    let mut accounts = Vec::new();
+    for id in ids.query_map([], |row| Ok(row.get::<_, String>(0).ok()))? {
+        if let Some(id) = id?.filter(|id| is_wanted(id)) {
+            let json = by_id.query_one([id], |row| Ok(row.get::<_, String>(0).ok()))?;
+            accounts.extend(json.and_then(|json| serde_json::from_str::<Account>(&json).ok()));
+        }
+    }
     Ok(accounts)
 }
 

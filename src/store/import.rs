@@ -21,7 +21,8 @@ pub enum Import {
 }
 
 /// One rename does it all, so after a crash either nothing has happened or everything has.
-pub fn run(path: &Path) -> Result<Import, StoreError> {
+pub fn run(directory: &Path) -> Result<Import, StoreError> {
+    let path = &file::path(directory);
     let original = File::open(path).map_err(StoreError::io(path))?;
     // Upstream holds a lock for as long as it runs, and would go on changing tasks behind our back.
     original.try_lock_shared().map_err(|error| match error {
@@ -37,9 +38,9 @@ pub fn run(path: &Path) -> Result<Import, StoreError> {
     let kept = path.with_file_name(ORIGINAL);
     file::remove(&kept)?;
     fs::hard_link(path, &kept).map_err(StoreError::io(&kept))?;
-    // It would be of a registration from before a return to upstream.
-    file::remove(&path.with_file_name(file::IDENTITY_COPY))?;
-    file::create(path, |db| fill(db, &mut state, now))?;
+    // They would be from before a return to upstream.
+    file::remove_companions(directory)?;
+    file::Draft::new(directory, |db| fill(db, &mut state, now))?.put_in_place()?;
 
     state.losses.iter().for_each(|loss| tracing::error!(message_id = id::STATE_DAMAGED, "{loss}"));
     let live = state.tasks.iter().filter(|(task, _)| task.stopped_at.is_none()).count();

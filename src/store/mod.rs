@@ -2,12 +2,17 @@
 //!
 //! SQLite runs on a thread of its own, so a slow disk holds up only those who wait for a save.
 
+mod check;
 mod file;
 mod format;
 mod history;
+mod identity_copy;
 mod import;
+mod keeper;
+mod load;
 mod queries;
 mod reserve;
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -16,20 +21,25 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use rusqlite::Connection;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
+
+use self::keeper::Keeper;
 
 pub use format::Progress;
 pub use history::saved_accounts;
-pub use queries::{Change, Contents, Outgoing, Takeover};
+pub use load::Contents;
+pub use queries::{Change, Outgoing, Takeover};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the state file cannot be used")]
     Sqlite(#[from] rusqlite::Error),
-    #[error("cannot write to {}", path.display())]
+    #[error("cannot read or write {}", path.display())]
     Io { path: PathBuf, source: io::Error },
     #[error("{} was written by a newer ecsd (format {found}); upgrade again, or delete it to register anew", path.display())]
     Newer { path: PathBuf, found: u32 },
+    #[error("{} is damaged, and identity.json cannot make up for it; stop any tasks' containers and delete it, to register anew", .0.display())]
+    IdentityLost(PathBuf),
     #[error("{} is upstream's or damaged; the agent sees to that when it starts", .0.display())]
     NotOurs(PathBuf),
     #[error("{} is locked, so upstream's agent is still running; stop it", .0.display())]
@@ -39,6 +49,11 @@ pub enum StoreError {
 }
 
 impl StoreError {
+    /// Whether only an operator can mend it. The file has then not been touched.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Newer { .. } | Self::IdentityLost(_))
+    }
+
     fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
         let path = path.to_owned();
         |source| Self::Io { path, source }
@@ -46,7 +61,7 @@ impl StoreError {
 }
 
 enum Job {
-    Run(Box<dyn FnOnce(&mut Connection) + Send>),
+    Run(Box<dyn FnOnce(&mut Keeper) + Send>),
     Close(oneshot::Sender<()>),
 }
 
@@ -55,26 +70,23 @@ pub struct Store {
     jobs: mpsc::Sender<Job>,
     directory: PathBuf,
     opened: Option<file::FileId>,
+    is_damaged: watch::Receiver<bool>,
 }
 
 impl Store {
     /// Opens the state in `directory` and reads all of it. A damaged file is set aside, and
     /// upstream's is imported.
     pub fn open(directory: &Path) -> Result<(Self, Contents), StoreError> {
-        let (mut connection, contents) = file::open(directory)?;
-        reserve::make(&connection);
+        let (connection, contents) = file::open(directory)?;
+        let (tell, is_damaged) = watch::channel(false);
+        let mut keeper = Keeper::new(connection, directory.to_owned(), tell);
         let (jobs, queue) = mpsc::channel();
-        let home = directory.to_owned();
         let work = move || {
             for job in queue {
                 match job {
-                    Job::Run(job) => {
-                        // If that fails, so does a job that writes, and its caller tries again.
-                        file::reopen_once_writable(&mut connection, &home).unwrap_or_default();
-                        job(&mut connection);
-                    }
+                    Job::Run(job) => job(&mut keeper),
                     Job::Close(done) => {
-                        reserve::close(connection);
+                        keeper.close();
                         return done.send(()).unwrap_or_default();
                     }
                 }
@@ -84,7 +96,16 @@ impl Store {
             .name("store".into())
             .spawn(work)
             .map_err(StoreError::io(directory))?;
-        Ok((Self { jobs, directory: directory.to_owned(), opened: file::id(directory) }, contents))
+        let opened = file::id(directory);
+        Ok((Self { jobs, directory: directory.to_owned(), opened, is_damaged }, contents))
+    }
+
+    /// Returns once a query has met damage. Nothing is saved from then on, and the next
+    /// [`Store::open`] sets the file aside.
+    pub async fn until_damaged(&self) {
+        if self.is_damaged.clone().wait_for(|&is_damaged| is_damaged).await.is_err() {
+            std::future::pending().await
+        }
     }
 
     /// False once the file has been deleted, replaced or mounted over. SQLite would not notice.
@@ -105,12 +126,19 @@ impl Store {
         }
     }
 
+    async fn write<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.run(|keeper| keeper.write(change)).await
+    }
+
     async fn run<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Connection) -> Result<T, StoreError> + Send + 'static,
+        job: impl FnOnce(&mut Keeper) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
         let (reply, result) = oneshot::channel();
-        let job = Job::Run(Box::new(move |connection| drop(reply.send(job(connection)))));
+        let job = Job::Run(Box::new(move |keeper| drop(reply.send(keeper.run(job)))));
         self.jobs.send(job).map_err(|_| StoreError::Closed)?;
         result.await.map_err(|_| StoreError::Closed)?
     }

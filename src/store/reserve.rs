@@ -8,7 +8,6 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use rusqlite::Connection;
-use rusqlite::config::DbConfig;
 use rustix::fs::{FallocateFlags, fallocate};
 
 /// Twice the size at which SQLite starts the log over, so that it can go on if that fails.
@@ -25,12 +24,13 @@ pub fn make(connection: &Connection) {
     log_of(connection).and_then(|log| fallocate(log, FallocateFlags::KEEP_SIZE, 0, BYTES).ok());
 }
 
-/// Folds the log into the file, and then blanks it where SQLite would delete it.
-pub fn close(connection: Connection) {
+/// Folds the log into the file, and then blanks it. Tells whether the file is now whole by itself.
+pub fn close(connection: Connection) -> bool {
     let is_busy = connection.query_one("PRAGMA wal_checkpoint(RESTART)", [], |row| row.get(0));
-    let is_kept = connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
-    let log = log_of(&connection).filter(|_| is_kept.is_ok() && is_busy == Ok(false));
+    let is_folded = is_busy == Ok(false);
+    let log = log_of(&connection).filter(|_| is_folded);
     drop(connection);
     // Its old frames must never be replayed onto a file that somebody restores.
     log.and_then(|log| log.write_all_at(&HEADER, 0).ok());
+    is_folded
 }

@@ -44,6 +44,7 @@ mod registration;
 mod restarts;
 mod shared_namespaces;
 mod shutdown;
+mod state;
 mod supervision;
 mod support;
 mod switches;

@@ -1,0 +1,88 @@
+//! The open state file, as its own thread has it.
+
+use std::path::PathBuf;
+
+use rusqlite::Connection;
+use tokio::sync::watch;
+
+use super::{StoreError, check, file, identity_copy, reserve, tally};
+use crate::base::with_causes;
+use crate::logs::id;
+
+pub struct Keeper {
+    pub db: Connection,
+    pub directory: PathBuf,
+    /// A registration whose copy the disk has not taken yet.
+    pub uncopied: Option<String>,
+    is_damaged: watch::Sender<bool>,
+}
+
+impl Keeper {
+    pub fn new(db: Connection, directory: PathBuf, is_damaged: watch::Sender<bool>) -> Self {
+        reserve::make(&db);
+        tally::prepare(&directory);
+        Self { db, directory, uncopied: None, is_damaged }
+    }
+
+    pub fn run<T>(
+        &mut self,
+        job: impl FnOnce(&mut Self) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        // If that fails, so does a job that writes, and its caller tries again.
+        file::reopen_once_writable(&mut self.db, &self.directory).unwrap_or_default();
+        self.copy_identity().unwrap_or_default();
+        let result = job(self);
+        if let Err(StoreError::Sqlite(error)) = &result
+            && check::confirms_damage(&self.db, error)
+            && !self.is_damaged.send_replace(true)
+        {
+            tally::note(&self.directory, tally::CONDEMNED);
+            let path = file::path(&self.directory);
+            tracing::error!(
+                message_id = id::STATE_DAMAGED,
+                "{} has been damaged ({error})",
+                path.display()
+            );
+        }
+        result
+    }
+
+    /// Saves all that `change` does, or none of it.
+    pub fn write<T>(
+        &mut self,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, StoreError> {
+        // What is saved now would be acknowledged, and then set aside.
+        if *self.is_damaged.borrow() {
+            return Err(StoreError::Closed);
+        }
+        let transaction = self.db.transaction()?;
+        let (result, saves) = (change(&transaction)?, tally::count(&transaction)?);
+        transaction.commit()?;
+        tally::note(&self.directory, saves);
+        Ok(result)
+    }
+
+    /// On a full disk only the state file has room, and tasks must not wait for the copy.
+    pub fn keep_copy_of(&mut self, identity: String) {
+        self.uncopied = Some(identity);
+        if let Err(error) = self.copy_identity() {
+            tracing::warn!("The registration has no spare copy yet: {}", with_causes(&error));
+        }
+    }
+
+    fn copy_identity(&mut self) -> Result<(), StoreError> {
+        if let Some(json) = &self.uncopied {
+            identity_copy::write(&self.directory, json)?;
+            self.uncopied = None;
+        }
+        Ok(())
+    }
+
+    pub fn close(self) {
+        // Without a log there is none to lose, and an operator may now restore an older file.
+        if !*self.is_damaged.borrow() && reserve::close(self.db) {
+            tally::note(&self.directory, 0);
+        }
+    }
+}

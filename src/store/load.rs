@@ -1,0 +1,190 @@
+//! Reading all of the state at start. A record that cannot be read costs only itself.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use rusqlite::{Connection, OptionalExtension, Row};
+
+use super::format::{self, FormatError, Progress};
+use super::queries::{ATTACHMENT, IDENTITY, MANIFEST, RECOVER, TAKEOVER, put_meta, put_progress};
+use super::{Outgoing, StoreError, Takeover, file, identity_copy};
+use crate::identity::Identity;
+use crate::logs::id;
+use crate::task::{Attachment, Status, Task};
+
+#[derive(Debug, Default)]
+pub struct Contents {
+    pub identity: Option<Identity>,
+    /// In order of arrival.
+    pub tasks: Vec<Task>,
+    pub outbox: Vec<Outgoing>,
+    /// Acknowledged, and not yet confirmed.
+    pub attachments: Vec<Attachment>,
+    pub manifest_timeline: Option<i64>,
+    /// Records were lost, so Docker may have tasks that are not in `tasks`.
+    pub needs_recovery: bool,
+    pub takeover: Option<Takeover>,
+}
+
+pub fn all(connection: &mut Connection, directory: &Path) -> Result<Contents, StoreError> {
+    let db = connection.transaction()?;
+    let identity = identity(&db, directory)?;
+    let mut tasks = tasks(&db)?;
+    let contents = Contents {
+        identity,
+        outbox: outbox(&db, &mut tasks)?,
+        tasks,
+        attachments: attachments(&db)?,
+        manifest_timeline: meta(&db, MANIFEST, |text| Ok(text.parse()?))?.and_then(Result::ok),
+        needs_recovery: meta(&db, RECOVER, |_| Ok(()))?.is_some(),
+        takeover: meta(&db, TAKEOVER, format::takeover_from)?.map(Result::unwrap_or_default),
+    };
+    db.commit()?;
+    Ok(contents)
+}
+
+/// Damage may have left anything in a column.
+fn text<'row>(row: &'row Row, column: usize) -> Result<&'row str, FormatError> {
+    Ok(row.get_ref(column)?.as_str()?)
+}
+
+fn meta<T>(
+    db: &Connection,
+    key: &str,
+    parse: impl FnOnce(&str) -> Result<T, FormatError>,
+) -> rusqlite::Result<Option<Result<T, FormatError>>> {
+    let sql = "SELECT value FROM meta WHERE key = ?";
+    db.query_one(sql, [key], |row| Ok(text(row, 0).and_then(parse))).optional()
+}
+
+fn identity(db: &Connection, directory: &Path) -> Result<Option<Identity>, StoreError> {
+    let saved = meta(db, IDENTITY, format::identity_from)?;
+    if let Some(Ok(identity)) = saved {
+        return Ok(Some(identity));
+    }
+    let Some(identity) = identity_copy::read(directory)? else {
+        return saved.map_or(Ok(None), |_| Err(StoreError::IdentityLost(file::path(directory))));
+    };
+    tracing::error!(
+        message_id = id::STATE_DAMAGED,
+        "The record of the registration cannot be read, and was restored from its copy"
+    );
+    put_meta(db, IDENTITY, &format::identity_to(&identity))?;
+    Ok(Some(identity))
+}
+
+/// A row's id, the name that it goes by, and what could be made of it.
+type Record<T> = (i64, String, Result<T, FormatError>);
+
+/// The query's first two columns are the id and the name.
+fn records<T>(
+    db: &Connection,
+    query: &str,
+    parse: impl Fn(&Row) -> Result<T, FormatError>,
+) -> rusqlite::Result<Vec<Record<T>>> {
+    let name = |row: &Row| text(row, 1).unwrap_or("an unknown name").to_owned();
+    db.prepare(query)?.query_map([], |row| Ok((row.get(0)?, name(row), parse(row))))?.collect()
+}
+
+/// `columns` are the name and the content.
+fn set_aside(db: &Connection, table: &str, columns: &str, which: &str) -> rusqlite::Result<()> {
+    db.execute_batch(&format!(
+        "INSERT OR IGNORE INTO set_aside SELECT {columns} FROM {table} WHERE {which};
+         DELETE FROM {table} WHERE {which}"
+    ))
+}
+
+pub fn task_records(db: &Connection) -> rusqlite::Result<Vec<Record<Task>>> {
+    let query = "SELECT id, arn, definition, progress FROM tasks LEFT JOIN progress USING (arn) ORDER BY id";
+    records(db, query, |row| {
+        let task = format::task_from(text(row, 2)?, text(row, 3)?)?;
+        if task.spec.arn.as_str() != text(row, 1)? {
+            return Err("its definition is another task's".into());
+        }
+        Ok(task)
+    })
+}
+
+fn tasks(db: &Connection) -> rusqlite::Result<Vec<Task>> {
+    const DEFINITIONLESS: &str = "NOT EXISTS (SELECT 1 FROM tasks WHERE arn = progress.arn)";
+    let lose = |arn: &str, fault: &dyn std::fmt::Display| {
+        tracing::error!(
+            message_id = id::STATE_DAMAGED,
+            "The record of {arn} cannot be read ({fault}); the task will be recovered from its containers"
+        );
+        put_meta(db, RECOVER, "")
+    };
+    let mut lost = HashSet::new();
+    let mut tasks = Vec::new();
+    for (id, arn, task) in task_records(db)? {
+        match task {
+            Ok(task) => tasks.push(task),
+            Err(error) => {
+                lose(&arn, &error)?;
+                set_aside(db, "tasks", "arn, definition", &format!("id = {id}"))?;
+                lost.insert(arn);
+            }
+        }
+    }
+    let query = format!("SELECT rowid, arn FROM progress WHERE {DEFINITIONLESS}");
+    for (id, arn, _) in records(db, &query, |_| Ok(()))? {
+        if !lost.contains(&arn) {
+            lose(&arn, &"it has no definition")?;
+        }
+        set_aside(db, "progress", "arn, progress", &format!("rowid = {id}"))?;
+    }
+    Ok(tasks)
+}
+
+fn attachments(db: &Connection) -> rusqlite::Result<Vec<Attachment>> {
+    let query = format!("SELECT rowid, key, value FROM meta WHERE key GLOB '{ATTACHMENT}*'");
+    let mut attachments = Vec::new();
+    for (id, key, attachment) in records(db, &query, |row| format::attachment_from(text(row, 2)?))?
+    {
+        match attachment {
+            Ok(attachment) => attachments.push(attachment),
+            Err(error) => {
+                tracing::error!(
+                    message_id = id::STATE_DAMAGED,
+                    "The {key} cannot be read ({error}), and was set aside"
+                );
+                set_aside(db, "meta", "key, value", &format!("rowid = {id}"))?;
+            }
+        }
+    }
+    Ok(attachments)
+}
+
+fn outbox(db: &Connection, tasks: &mut [Task]) -> rusqlite::Result<Vec<Outgoing>> {
+    let query = "SELECT id, task_arn, report FROM outbox ORDER BY id";
+    let parse = |row: &Row| format::report_from(text(row, 1)?, text(row, 2)?);
+    let mut outbox = Vec::new();
+    for (id, arn, report) in records(db, query, parse)? {
+        match report {
+            Ok(report) => outbox.push(Outgoing { id, report }),
+            Err(error) => {
+                tracing::error!(
+                    message_id = id::STATE_DAMAGED,
+                    "A state change of {arn} cannot be read ({error}); ECS will be told how the task stands now"
+                );
+                set_aside(db, "outbox", "task_arn, report", &format!("id = {id}"))?;
+                let is_named = |task: &Task| task.spec.arn.as_str() == arn;
+                let could_be_any = !tasks.iter().any(is_named);
+                for task in tasks.iter_mut().filter(|task| could_be_any || is_named(task)) {
+                    report_again(task);
+                    put_progress(db, &task.spec.arn, &Progress::of(task))?;
+                }
+            }
+        }
+    }
+    Ok(outbox)
+}
+
+/// Only the present status is repeated: ECS may have heard it, and must not hear an earlier one.
+fn report_again(task: &mut Task) {
+    let before = |status| if status == Status::Stopped { Status::Running } else { Status::Created };
+    task.reported = task.reported.min(before(task.status));
+    for container in &mut task.containers {
+        container.reported = container.reported.min(before(container.status));
+    }
+}

@@ -1,0 +1,149 @@
+mod damage;
+mod formats;
+mod upstream;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+
+use serde_json::json;
+use tempfile::{TempDir, tempdir};
+
+use super::*;
+use crate::config::Cluster;
+use crate::identity::{Identity, Placement};
+use crate::task::tests::{Play, definition};
+use crate::task::*;
+
+fn identity() -> Identity {
+    let placement = Placement {
+        region: "us-west-2".into(),
+        ec2_instance_id: Some("i-1".into()),
+        ..Placement::default()
+    };
+    Identity {
+        cluster: Cluster::new("blue"),
+        instance_arn: "instance".into(),
+        placement,
+        zone: Some("us-west-2a".into()),
+    }
+}
+
+/// A closed store with an identity and a task that has run and stopped.
+async fn used() -> (TempDir, Task, Vec<Outgoing>) {
+    let containers = json!([{"name": "app", "essential": true, "portMappings": [{"containerPortRange": "80-81"}]}]);
+    let mut play = Play::new(containers.clone());
+    let binding = Binding {
+        port: Port::parse("80/tcp").unwrap(),
+        host_address: "0.0.0.0".into(),
+        host_port: 500,
+    };
+    play.run()
+        .check_health("app", HealthStatus::Unhealthy, "oh")
+        .happen("app", |seen| seen.as_mut().unwrap().bindings = vec![binding]);
+    play.exit("app", 3).task.learn_role(Role::Execution, &CredentialsId::new("role"));
+
+    let directory = tempdir().unwrap();
+    let (store, _) = Store::open(directory.path()).unwrap();
+    store.save_identity(&identity()).await.unwrap();
+    let change = Change {
+        arn: play.task.spec.arn.clone(),
+        definition: Some(definition("t1", json!({"containers": containers})).json),
+        progress: Progress::of(&play.task),
+        events: play.task.take_events(),
+        reports: play.reports,
+        at: jiff::Timestamp::now(),
+    };
+    let outbox = store.save(Arc::new(change)).await.unwrap();
+    store.close().await;
+    (directory, play.task, outbox)
+}
+
+fn sql(directory: &TempDir) -> Connection {
+    Connection::open(directory.path().join("agent.db")).unwrap()
+}
+
+fn files(directory: &TempDir) -> Vec<String> {
+    fs::read_dir(directory)
+        .unwrap()
+        .map(|file| file.unwrap().file_name().into_string().unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn what_is_saved_reads_back_whole_and_only_root_can_read_it() {
+    let (directory, task, outbox) = used().await;
+    let (store, contents) = Store::open(directory.path()).unwrap();
+    assert_eq!(
+        (contents.identity, &contents.tasks, &contents.outbox),
+        (Some(identity()), &vec![task], &outbox)
+    );
+    assert!(!contents.needs_recovery);
+    store.start_over().await.unwrap();
+    for name in files(&directory) {
+        assert_eq!(
+            fs::metadata(directory.path().join(&name)).unwrap().permissions().mode() & 0o077,
+            0,
+            "{name}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_missing_file_is_a_reset() {
+    let (directory, ..) = used().await;
+    fs::remove_file(directory.path().join("agent.db")).unwrap();
+    let (_, contents) = Store::open(directory.path()).unwrap();
+    assert!(contents.identity.is_none() && contents.tasks.is_empty() && !contents.needs_recovery);
+    assert!(!files(&directory).contains(&"identity.json".to_owned()));
+}
+
+#[tokio::test]
+async fn a_timeline_keeps_its_beginning_and_its_end() {
+    let (directory, task, _) = used().await;
+    sql(&directory).execute_batch("DELETE FROM timeline").unwrap();
+    let (store, _) = Store::open(directory.path()).unwrap();
+    let events = (0..300)
+        .map(|number| Event {
+            kind: EventKind::Progress,
+            container: None,
+            text: number.to_string(),
+            took: None,
+        })
+        .collect();
+    let (arn, at) = (task.spec.arn.clone(), jiff::Timestamp::now());
+    store
+        .save(Arc::new(Change {
+            arn,
+            definition: None,
+            progress: Progress::of(&task),
+            reports: Vec::new(),
+            events,
+            at,
+        }))
+        .await
+        .unwrap();
+    let kept: String = sql(&directory)
+        .query_one("SELECT group_concat(event ORDER BY id) FROM timeline", [], |row| row.get(0))
+        .unwrap();
+    assert_eq!(
+        kept,
+        (0..50).chain(150..300).map(|number| number.to_string()).collect::<Vec<_>>().join(",")
+    );
+}
+
+#[tokio::test]
+async fn the_latest_accounts_outlive_their_tasks() {
+    let (directory, task, _) = used().await;
+    let of = |id: &str| saved_accounts(directory.path(), &Selection::IdPrefix(id.into())).unwrap();
+    let before = of("t1").remove(0);
+    let (store, _) = Store::open(directory.path()).unwrap();
+    store.retire(task).await.unwrap();
+    assert_eq!(of("t1"), [Account { cleaned_up: true, ..before }]);
+
+    for number in 0..200 {
+        let later = definition(&format!("later{number}"), json!({"containers": []}));
+        store.retire(Task::new(later.spec)).await.unwrap();
+    }
+    assert_eq!((of("t1").len(), of("later").len()), (0, 200));
+}
