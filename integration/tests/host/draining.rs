@@ -42,17 +42,23 @@ fn a_spot_interruption_drains_the_instance_however_often_ecs_must_be_asked() {
 
 #[test]
 fn a_rebalance_notice_drains_the_instance_if_that_is_asked_for() {
-    let host = Host::builder().setting("ECSD_DRAIN_ON_REBALANCE=true").start();
+    let settings = "ECSD_DRAIN_ON_REBALANCE=true\nECS_ENABLE_SPOT_INSTANCE_DRAINING=true";
+    let host = Host::builder().setting(settings).start();
     await_polled(&host, REBALANCE);
     assert!(!host.ecs.is_draining());
+    host.ecs.fail_times(UPDATE_STATE, 4, Fault::Throttle);
     host.ecs.set_metadata(REBALANCE, REBALANCE_NOTICE);
+    host.ecs.await_received(UPDATE_STATE, 1);
+    host.ecs.set_metadata(INTERRUPTION, INTERRUPTION_NOTICE);
     wait::until("the instance to drain", || host.ecs.is_draining());
+    host.await_status(&["Draining", "rebalance"]);
 }
 
 #[test]
 fn an_instance_in_a_warm_pool_registers_only_once_it_is_to_serve() {
     let host = Host::builder().setting("ECS_WARM_POOLS_CHECK=true").boot();
     await_polled(&host, LIFECYCLE);
+    host.await_status(&["warm pool", "has not given it a target state"]);
     host.ecs.set_metadata(LIFECYCLE, "Warmed:Running");
     await_polled(&host, LIFECYCLE);
     host.await_status(&["warm pool"]);
