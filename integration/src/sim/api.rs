@@ -175,7 +175,7 @@ impl State {
     }
 
     /// A retry with the same token gets the same instance.
-    fn create_instance(&mut self, cluster: &str, client_token: &str) -> String {
+    pub(super) fn create_instance(&mut self, cluster: &str, client_token: &str) -> String {
         if !self
             .instances
             .last()

@@ -17,6 +17,7 @@ mod keys;
 mod log;
 mod operator;
 mod orders;
+mod recall;
 mod region;
 mod roles;
 mod server;

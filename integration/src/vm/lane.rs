@@ -19,6 +19,10 @@ pub(super) fn is_vm_only(test: &str) -> bool {
     test.contains("vm_only::")
 }
 
+pub(super) fn cuts_power(test: &str) -> bool {
+    test.starts_with("vm_only::power_cut::")
+}
+
 /// The lane's tests among `wanted`. `all` is every test that there is.
 pub fn select(all: &[String], mut wanted: Vec<String>) -> Result<Vec<String>, String> {
     if let Some(stale) = CORE.iter().find(|name| !all.iter().any(|test| test == *name)) {

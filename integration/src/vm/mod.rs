@@ -6,6 +6,7 @@
 mod image;
 pub mod lane;
 mod payload;
+pub mod power;
 mod qemu;
 
 use std::fs::File;
@@ -15,6 +16,8 @@ use std::{env, process, thread};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use self::qemu::Ending;
+
 /// Set for the test program by `init.sh`.
 const INSIDE: &str = "ECSD_LAB_IN_VM";
 
@@ -23,27 +26,36 @@ const MOST_MACHINES: usize = 4;
 /// Runs these tests of the test program, relays their output, and tells whether all passed.
 ///
 /// They are shared among machines of one processor each, as qemu can count the instructions of
-/// only one at a time.
+/// only one at a time. A test that cuts the power has a machine to itself.
 pub fn run(program: &Path, tests: &[String], options: &[String]) -> Result<bool, String> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let machines = cores.min(tests.len()).min(MOST_MACHINES);
-    let payloads = (0..machines).map(|index| {
-        let share = tests.iter().skip(index).step_by(machines).cloned();
-        let arguments: Vec<_> =
-            options.iter().cloned().chain(["--exact".into()]).chain(share).collect();
-        payload::pack(program, &arguments)
-    });
-    let payloads: Vec<_> = payloads.collect::<Result<_, _>>()?;
+    let (alone, others): (Vec<_>, Vec<_>) = tests.iter().partition(|test| lane::cuts_power(test));
+    let machines = cores.min(others.len()).min(MOST_MACHINES);
+    let shares =
+        (0..machines).map(|index| others.iter().copied().skip(index).step_by(machines).collect());
+    let shares: Vec<Vec<_>> = shares.chain(alone.into_iter().map(|test| vec![test])).collect();
 
     let image = &image::get();
     let accelerator = qemu::Accelerator::best(image);
-    println!("Booting {machines} virtual machine(s), with {}", accelerator.name);
-    let endings: Vec<_> = thread::scope(|scope| {
-        let start = |(index, payload)| {
-            let name = format!("vm{}", index + 1);
-            scope.spawn(move || qemu::run(&name, image, accelerator, payload))
-        };
-        let threads: Vec<_> = payloads.iter().enumerate().map(start).collect();
+    println!("Booting {} virtual machine(s), with {}", shares.len(), accelerator.name);
+    let run_share = |name: String, share: &[&String]| {
+        let mut arguments = [options, &["--exact".into()]].concat();
+        arguments.extend(share.iter().copied().cloned());
+        let (disk, mut note) = (Scratch::new(), None);
+        disk.0.set_len(power::DISK_BYTES).expect("make a disk");
+        loop {
+            let payload = payload::pack(program, &arguments, note.as_deref())?;
+            match qemu::run(&name, image, accelerator, &payload, &disk)? {
+                Ending::Exit(code) => return Ok(code),
+                Ending::PowerCut(left) => note = Some(left),
+            }
+            println!("{name}| The power was cut");
+        }
+    };
+    let endings: Vec<Result<u8, String>> = thread::scope(|scope| {
+        let threads: Vec<_> = (shares.iter().zip(1..))
+            .map(|(share, number)| scope.spawn(move || run_share(format!("vm{number}"), share)))
+            .collect();
         threads.into_iter().map(|thread| thread.join().expect("watch a machine")).collect()
     });
 

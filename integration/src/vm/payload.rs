@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use super::{INSIDE, Scratch};
+use super::{INSIDE, Scratch, power};
 use crate::host::{agent_files, quote, rootfs};
 use crate::wait;
 
@@ -23,7 +23,8 @@ printf %s "$COMMAND" >"$stage/command.sh"
 tar -C "$stage" -cf "$ARCHIVE" .
 "#;
 
-pub fn pack(program: &Path, arguments: &[String]) -> Result<Scratch, String> {
+/// `note` is what a test left before it cut the power.
+pub fn pack(program: &Path, arguments: &[String], note: Option<&str>) -> Result<Scratch, String> {
     if env::var_os("ECSD_LAB_INSTALL").is_some() {
         return Err("ECSD_LAB_INSTALL cannot reach into the virtual machine; unset it".into());
     }
@@ -33,7 +34,7 @@ pub fn pack(program: &Path, arguments: &[String]) -> Result<Scratch, String> {
         .envs(agent_files())
         .env("TESTS", fs::canonicalize(program).expect("find the test program"))
         .env("INIT", include_str!("init.sh"))
-        .env("COMMAND", command(arguments))
+        .env("COMMAND", command(arguments, note))
         .env("ARCHIVE", archive.path())
         .status()
         .expect("run bash");
@@ -41,7 +42,7 @@ pub fn pack(program: &Path, arguments: &[String]) -> Result<Scratch, String> {
 }
 
 /// The variables that `init.sh` reads.
-fn command(arguments: &[String]) -> String {
+fn command(arguments: &[String], note: Option<&str>) -> String {
     let mut words = vec![
         "env".into(),
         format!("{INSIDE}=1"),
@@ -50,6 +51,7 @@ fn command(arguments: &[String]) -> String {
         format!("ECSD_LAB_PATIENCE={}", wait::patience().as_secs()),
     ];
     words.extend(env::var("RUST_BACKTRACE").map(|value| format!("RUST_BACKTRACE={value}")));
+    words.extend(note.map(|note| format!("{}={note}", power::NOTE)));
     words.push(format!("{DIR}/tests"));
     words.extend_from_slice(arguments);
     let words: Vec<_> = words.iter().map(|word| quote(word)).collect();

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::image::Image;
-use super::{Scratch, payload};
+use super::{Scratch, payload, power};
 use crate::wait;
 
 #[derive(Clone, Copy)]
@@ -54,13 +54,21 @@ const KVM_PROBE_LIMIT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(100);
 const CONSOLE_LINES: usize = 100;
 
-/// Boots the machine, relays what the tests print, and gives their exit code.
+pub enum Ending {
+    /// With the tests' exit code.
+    Exit(u8),
+    /// With the note that the test left.
+    PowerCut(String),
+}
+
+/// Boots the machine, and relays what the tests print until it ends.
 pub fn run(
     name: &str,
     image: &Image,
     accelerator: Accelerator,
     payload: &Scratch,
-) -> Result<u8, String> {
+    kept: &Scratch,
+) -> Result<Ending, String> {
     let [console, output, life] = [(); 3].map(|()| Scratch::new());
     let dir = payload::DIR;
     let init = format!(
@@ -69,9 +77,15 @@ pub fn run(
     let options = format!(r#"root=/dev/nvme0n1 ro rootwait init=/bin/sh -- -c "{init}""#);
     let mut command = qemu(image, accelerator, &options);
     command.args(["-m", "2G", "-device", "nvme,serial=lab"]);
-    for (id, file) in [("root", image.disk.display().to_string()), ("payload", payload.path())] {
+    let root = image.disk.display().to_string();
+    for (id, file, readonly) in
+        [("root", root, "on"), ("payload", payload.path(), "on"), ("kept", kept.path(), "off")]
+    {
         command
-            .args(["-drive", &format!("id={id},file={file},if=none,format=raw,readonly=on")])
+            .args([
+                "-drive",
+                &format!("id={id},file={file},if=none,format=raw,readonly={readonly}"),
+            ])
             .args(["-device", &format!("nvme-ns,drive={id}")]);
     }
     for port in [&console, &output, &life] {
@@ -81,16 +95,12 @@ pub fn run(
     let mut relay = Relay { name, port: &output, unfinished: Vec::new() };
     let ending = watch(Running::start(&mut command), &mut relay, &life);
     relay.finish();
-    ending
-        .and_then(|status| {
-            exit_code(&text_of(&life)).ok_or(format!("ended before its tests did (qemu: {status})"))
-        })
-        .map_err(|what| {
-            let console = text_of(&console);
-            let lines: Vec<_> = console.lines().collect();
-            let last = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
-            format!("virtual machine {name} {what}. Its console ends:\n{last}")
-        })
+    ending.map_err(|what| {
+        let console = text_of(&console);
+        let lines: Vec<_> = console.lines().collect();
+        let last = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
+        format!("virtual machine {name} {what}. Its console ends:\n{last}")
+    })
 }
 
 /// A qemu with no network card, which the kernel kills when this thread ends, for whatever reason.
@@ -127,7 +137,7 @@ fn kvm_works(image: &Image) -> bool {
 }
 
 /// Relays the output until qemu ends. The error completes the sentence "the machine ...".
-fn watch(mut qemu: Running, relay: &mut Relay, life: &Scratch) -> Result<ExitStatus, String> {
+fn watch(mut qemu: Running, relay: &mut Relay, life: &Scratch) -> Result<Ending, String> {
     let longest_silence = wait::patience().as_secs() * WAITS_IN_SILENCE;
     let mut silent_seconds = 0;
     let mut last_life = Instant::now();
@@ -140,8 +150,14 @@ fn watch(mut qemu: Running, relay: &mut Relay, life: &Scratch) -> Result<ExitSta
         if relay.pass_on() {
             silent_seconds = 0;
         }
+        let signs = text_of(life);
+        if let Some(note) = power::order_in(&signs) {
+            // Dropping qemu kills it.
+            return Ok(Ending::PowerCut(note.into()));
+        }
         if let Some(status) = ending {
-            return Ok(status);
+            let ending = exit_code(&signs).map(Ending::Exit);
+            return ending.ok_or(format!("ended before its tests did (qemu: {status})"));
         }
         if last_life.elapsed() > LONGEST_LIFELESS {
             return Err(format!("hung: it gave no sign of life for {LONGEST_LIFELESS:?}"));

@@ -2,4 +2,5 @@
 
 mod memory;
 mod platform;
+mod power_cut;
 mod trunk;

@@ -1,0 +1,35 @@
+//! A real power cut: qemu is killed, and the machine boots again with one disk kept.
+//!
+//! The test dies with the machine and then runs a second time, so it leaves itself a note.
+
+use std::io::Write;
+use std::{env, fs, thread};
+
+/// Blank at first. It keeps whatever the machine's kernel has really written.
+pub const DISK: &str = "/dev/nvme0n3";
+pub(super) const DISK_BYTES: u64 = 64 << 20;
+/// The variable that has the note at the second boot.
+pub(super) const NOTE: &str = "ECSD_LAB_BEFORE_THE_CUT";
+/// Among the signs of life, this starts the line that asks for the cut.
+const ORDER: &str = "cut ";
+
+/// Has the power cut. The note is one line.
+pub fn cut(note: &str) -> ! {
+    assert!(super::is_inside(), "only the virtual machine's power can be cut");
+    let mut life = fs::File::options().write(true).open("/dev/ttyS2").expect("open a serial port");
+    life.write_all(format!("{ORDER}{note}\n").as_bytes()).expect("ask for the cut");
+    loop {
+        thread::park();
+    }
+}
+
+/// `None` before the cut.
+pub fn note() -> Option<String> {
+    env::var(NOTE).ok()
+}
+
+/// The note, once the whole order has come.
+pub(super) fn order_in(life: &str) -> Option<&str> {
+    let mut lines = life.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    lines.find_map(|line| line.strip_prefix(ORDER)).map(str::trim_end)
+}
