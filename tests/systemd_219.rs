@@ -109,3 +109,15 @@ fn every_notification_exists_on_219() {
         .collect();
     assert_eq!(sent, ["Ready", "Stopping", "Status", "Watchdog"]);
 }
+
+#[test]
+fn a_scope_has_only_properties_that_219_takes() {
+    assert_eq!(bus_names(&read("src/systemd/scope.rs")), ["Description", "PIDs", "Before"]);
+}
+
+/// With `Wants=`, 219 would take the socket for unneeded in the middle of a restart. 252 does not.
+#[test]
+fn only_the_agent_requires_its_socket() {
+    assert!(read("units/ecs.service").lines().any(|line| line == "Requires=ecs.socket"));
+    assert!(!read("units/ecs.socket").lines().any(|line| line == "[Install]"));
+}

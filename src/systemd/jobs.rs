@@ -1,3 +1,5 @@
+//! What systemd is starting and stopping, and which job waits for which.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 /// systemd's queue at one moment, by unit.

@@ -1,9 +1,10 @@
 //! systemd's manager, over the system bus. `tests/systemd_219.rs` holds its calls to version 219.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
+use tokio::sync::Mutex;
 use zbus::zvariant::{DynamicType, OwnedObjectPath, OwnedValue, Value};
 
 use super::{Job, Jobs};
@@ -55,17 +56,27 @@ impl Manager {
         self.property(&unit_path(unit), "Unit", "ActiveState").await
     }
 
+    /// Neither running, nor on its way up or down.
+    pub async fn is_down(&self, unit: &str) -> Result<bool, BusError> {
+        Ok(matches!(&*self.active_state(unit).await?, "inactive" | "failed"))
+    }
+
+    /// Such as `loaded`, `not-found` or `masked`.
+    pub(super) async fn load_state(&self, unit: &str) -> Result<String, BusError> {
+        self.property(&unit_path(unit), "Unit", "LoadState").await
+    }
+
     pub async fn status_text(&self, service: &str) -> Result<String, BusError> {
         self.property(&unit_path(service), "Service", "StatusText").await
     }
 
     /// Whether a connection to `socket` would make systemd start `service`. In doubt, no.
     pub async fn would_wake(&self, service: &str, socket: &str) -> bool {
-        let is_down = self
+        let is_off = self
             .active_state(service)
             .await
             .is_ok_and(|state| !matches!(&*state, "active" | "reloading"));
-        is_down && self.active_state(socket).await.is_ok_and(|state| state == "active")
+        is_off && self.active_state(socket).await.is_ok_and(|state| state == "active")
     }
 
     /// Makes a slice with these limits, unless it exists.
@@ -141,20 +152,24 @@ impl Manager {
         arguments: &(impl Serialize + DynamicType),
     ) -> zbus::Result<zbus::Message> {
         let attempt = async {
-            let kept = self.0.lock().expect("panics abort").clone();
-            let connection = match kept {
-                Some(connection) => connection,
-                None => zbus::Connection::system().await?,
-            };
-            *self.0.lock().expect("panics abort") = Some(connection.clone());
+            let connection = self.connection().await?;
             connection.call_method(Some(SERVICE), path, Some(interface), method, arguments).await
         };
         let timed_out = |_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into());
         let result = tokio::time::timeout(DEADLINE, attempt).await.unwrap_or_else(timed_out);
         if !matches!(result, Ok(_) | Err(zbus::Error::MethodError(..))) {
-            *self.0.lock().expect("panics abort") = None;
+            // If it is locked, another caller is already making a new one.
+            drop(self.0.try_lock().map(|mut kept| kept.take()));
         }
         result
+    }
+
+    async fn connection(&self) -> zbus::Result<zbus::Connection> {
+        let mut kept = self.0.lock().await;
+        match &*kept {
+            Some(connection) => Ok(connection.clone()),
+            None => Ok(kept.insert(zbus::Connection::system().await?).clone()),
+        }
     }
 }
 

@@ -7,8 +7,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
-use super::Manager;
-use super::manager::BusError;
+use super::{BusError, Manager, SHUTDOWN};
 use crate::tool::{Tool, ToolError};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -47,9 +46,7 @@ impl Scope<'_> {
         is_done: impl Fn() -> bool,
     ) -> Result<(), ScopeError> {
         let wait = async {
-            while !is_done()
-                && !matches!(&*self.systemd.active_state(&self.name).await?, "inactive" | "failed")
-            {
+            while !is_done() && !self.systemd.is_down(&self.name).await? {
                 sleep(Duration::from_millis(200)).await;
             }
             Ok(())
@@ -67,10 +64,10 @@ impl Scope<'_> {
         let running = tool.start()?;
         let (pid, name) = (running.pid(), &self.name);
         let properties = [
-            ("Description", description.into()),
+            ("Description", as_plain_line(description).into()),
             ("PIDs", vec![pid].into()),
             // Units stop in reverse, so at shutdown it outlives the tasks.
-            ("Before", vec!["ecs-shutdown.service"].into()),
+            ("Before", vec![SHUTDOWN].into()),
         ];
         self.systemd.start_transient(name, &properties).await?;
         let moved = async {
@@ -84,5 +81,20 @@ impl Scope<'_> {
         };
         timeout(DEADLINE, moved).await.map_err(|_| ScopeError::Late(name.clone()))??;
         Ok(running.finish().await?)
+    }
+}
+
+/// systemd 219 writes a description into a unit file as it is, and reads it back from there.
+fn as_plain_line(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || matches!(c, '%' | '\\'), "?")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_description_cannot_add_a_directive_or_a_specifier() {
+        assert_eq!(as_plain_line("fs-1 %H\nWants=a\\"), "fs-1 ?H?Wants=a?");
     }
 }

@@ -3,13 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::thread::CapabilitySet;
 use zbus::zvariant::Value;
 
-use super::Manager;
-use super::manager::BusError;
+use super::{BusError, Manager};
 
 const INSTALLED: &str = "/usr/bin/ecsd";
 const RESTART_AFTER_MS: u64 = 100;
+/// As in the template: to make directories for a container's user, and to bind one onto itself.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::SYS_ADMIN);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServiceError {
@@ -33,15 +38,19 @@ impl Manager {
         let program = program();
         match self.start_transient(service.name, &service.properties(&program)).await {
             // systemd 219 takes `Restart=` only from a file.
-            Err(error) if error.is(".PropertyReadOnly") => {
-                let path = service.path();
-                crate::base::replace_file(&path, service.unit_file(&program).as_bytes(), 0o644)
-                    .map_err(|source| ServiceError::UnitFile { path, source })?;
-                self.reload().await?;
-            }
-            // It has failed and is still loaded, or it is that file.
+            Err(error) if error.is(".PropertyReadOnly") => {}
+            // It has failed and is still loaded, or it is that file. To 219 it also exists if
+            // another unit merely names it.
             Err(error) if error.is(".UnitExists") => {}
             started => return Ok(started?),
+        }
+        // A refusal by 219 leaves a stub at the file's path, which it deletes before it answers
+        // anything else. A file written any sooner could be deleted in its place.
+        if self.load_state(service.name).await? == "not-found" {
+            let path = service.path();
+            crate::base::replace_file(&path, service.unit_file(&program).as_bytes(), 0o644)
+                .map_err(|source| ServiceError::UnitFile { path, source })?;
+            self.reload().await?;
         }
         Ok(self.start_unit(service.name).await?)
     }
@@ -58,7 +67,7 @@ impl Service {
     }
 
     fn properties<'a>(&self, program: &'a str) -> Vec<(&'static str, Value<'a>)> {
-        let ignore_failure = false;
+        let (ignore_failure, only) = (false, true);
         vec![
             ("Description", self.description.into()),
             ("After", vec![self.after].into()),
@@ -67,6 +76,9 @@ impl Service {
             ("Restart", "always".into()),
             ("RestartUSec", (RESTART_AFTER_MS * 1000).into()),
             ("StartLimitIntervalUSec", 0u64.into()),
+            ("CapabilityBoundingSet", CAPABILITIES.bits().into()),
+            ("RestrictAddressFamilies", (only, vec!["AF_UNIX", "AF_INET", "AF_INET6"]).into()),
+            ("SystemCallArchitectures", vec!["native"].into()),
         ]
     }
 

@@ -1,3 +1,5 @@
+//! The agent's listening sockets, from `ecs.socket` or bound here.
+
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::FromRawFd;

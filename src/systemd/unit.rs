@@ -38,7 +38,7 @@ impl Manager {
         let path = unit_path(service);
         let commands: Vec<Command> = self.property(&path, "Service", "ExecStart").await?;
         Ok(Setup {
-            load_state: self.property(&path, "Unit", "LoadState").await?,
+            load_state: self.load_state(service).await?,
             file: self.property(&path, "Unit", "FragmentPath").await?,
             file_state: self.property(&path, "Unit", "UnitFileState").await?,
             has_changed_on_disk: self.property(&path, "Unit", "NeedDaemonReload").await?,

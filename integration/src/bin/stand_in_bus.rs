@@ -1,4 +1,5 @@
-//! A door to the system bus that refuses `Restart=` on a transient unit, as systemd 219 does.
+//! A door to the system bus that refuses a transient service as systemd 219 does: for its
+//! `Restart=`, or because another unit names it.
 //!
 //! It listens at the path that it is given, answers that one call itself, and passes all else on.
 
@@ -7,9 +8,12 @@ use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Mutex;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
+const RUNTIME_UNITS: &str = "/run/systemd/system";
+const READ_ONLY: &str = "org.freedesktop.DBus.Error.PropertyReadOnly";
+const UNIT_EXISTS: &str = "org.freedesktop.systemd1.UnitExists";
 const LITTLE_ENDIAN: u8 = b'l';
 /// The part of a message's header that comes before its fields.
 const FIXED_HEADER: usize = 16;
@@ -32,12 +36,26 @@ fn join(client: &UnixStream, bus: &UnixStream) {
             let _ = read_each(bus, answer);
             client.shutdown(Shutdown::Both)
         });
-        let _ = read_each(client, |message| match unit_to_refuse(message) {
-            Some(unit) => {
-                println!("refused Restart= for {unit}");
-                answer(&refusal(message))
+        let mut stub = None;
+        let _ = read_each(client, |message| {
+            // 219 collects the unit that it refused, and its file, by the next call at the latest.
+            stub.take().map(fs::remove_file).transpose()?;
+            match unit_to_refuse(message) {
+                Some(unit) if is_named_by_another(unit) => {
+                    println!("took a mention of {unit} for the unit");
+                    answer(&refusal(message, UNIT_EXISTS, &format!("Unit {unit} already exists.")))
+                }
+                Some(unit) => {
+                    println!("refused Restart= for {unit}");
+                    fs::write(
+                        stub.insert(Path::new(RUNTIME_UNITS).join(unit)),
+                        "# Transient stub",
+                    )?;
+                    let words = "Cannot set property Restart, or unknown property.";
+                    answer(&refusal(message, READ_ONLY, words))
+                }
+                None => (&*bus).write_all(message),
             }
-            None => (&*bus).write_all(message),
         });
         let _ = bus.shutdown(Shutdown::Both);
     });
@@ -71,16 +89,21 @@ fn unit_to_refuse(message: &[u8]) -> Option<&str> {
     }
     let unit = str::from_utf8(&body[4..4 + number(body, 0)]).ok()?;
     // For a unit that has a file, 219 says UnitExists first, and so does the real systemd.
-    (!Path::new("/run/systemd/system").join(unit).exists()).then_some(unit)
+    (!Path::new(RUNTIME_UNITS).join(unit).exists()).then_some(unit)
 }
 
-fn refusal(call: &[u8]) -> Vec<u8> {
+fn is_named_by_another(unit: &str) -> bool {
+    let mut files = fs::read_dir("/etc/systemd/system").into_iter().flatten().flatten();
+    files.any(|file| fs::read_to_string(file.path()).is_ok_and(|text| text.contains(unit)))
+}
+
+fn refusal(call: &[u8], name: &str, words: &str) -> Vec<u8> {
     const ERROR: u8 = 3;
     const NO_REPLY_EXPECTED: u8 = 1;
-    let body = string("Cannot set property Restart, or unknown property.");
+    let body = string(words);
     let mut fields = Vec::new();
     for (code, kind, value) in [
-        (4, b's', string("org.freedesktop.DBus.Error.PropertyReadOnly")), // The error's name.
+        (4, b's', string(name)),         // The error's name.
         (5, b'u', call[8..12].to_vec()), // The serial number of the call.
         (8, b'g', b"\x01s\0".to_vec()),  // The signature of the body.
     ] {

@@ -179,6 +179,16 @@ fn where_systemd_refuses_restart_on_a_transient_unit_a_runtime_file_does_the_sam
     assert_eq!(relay::life(&host), Some(life));
     Blow::StopUnit.strike(&host);
 
+    // As at a boot where the operator has ordered a unit of their own after the relay.
+    host.write("/etc/systemd/system/mine.target", &format!("[Unit]\nAfter={UNIT}\n"));
+    host.sh(&format!(
+        "systemctl stop ecs; systemctl stop {UNIT}; rm {file}; systemctl daemon-reload"
+    ));
+    host.restart_agent();
+    host.await_sh(&format!("journalctl -u lab-bus | grep 'took a mention of {UNIT}'"));
+    host.await_sh(&format!("systemctl is-active {UNIT}"));
+    assert_eq!(host.property(UNIT, "FragmentPath"), file);
+
     host.sh("systemctl stop ecs");
     Blow::KillUnitProcess.strike(&host);
     survive_stillbirths(&host, "exit");

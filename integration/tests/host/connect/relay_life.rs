@@ -62,6 +62,8 @@ fn assert_unit(host: &Host) {
     {
         assert_eq!(host.property(UNIT, property), value, "{property}");
     }
+    let capabilities = host.property(UNIT, "CapabilityBoundingSet");
+    assert_eq!(capabilities, "cap_chown cap_dac_override cap_fowner cap_sys_admin");
     let command = format!("tr '\\0' ' ' </proc/{}/cmdline", host.property(UNIT, "MainPID"));
     assert_starts_with(&host.sh(&command), "/usr/bin/ecsd relay");
 }

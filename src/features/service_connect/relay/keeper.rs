@@ -28,7 +28,7 @@ const SERVICE: Service = Service {
     subcommand: "relay",
     after: systemd::DOCKER,
     // Units stop in reverse, so at shutdown the relay outlives the tasks.
-    before: "ecs-shutdown.service",
+    before: systemd::SHUTDOWN,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -139,16 +139,15 @@ impl Keeper {
     async fn start_unless_running(&self) -> Result<(), FeatureError> {
         let _unit = self.unit.lock().await;
         self.is_wanted.send_if_modified(|wanted| !std::mem::replace(wanted, true));
-        let state = self.systemd.active_state(UNIT).await?;
         // This is asked twice a second, and a relay that runs has read its plan.
-        if state == "active" {
+        if self.systemd.active_state(UNIT).await? == "active" {
             return Ok(());
         }
         if Plan::read().is_none() {
             let identity = self.hub.board.identity().ok_or("the host is not registered")?;
             PLAN.write(&self.plan(&identity).await?);
         }
-        if matches!(&*state, "inactive" | "failed")
+        if self.systemd.is_down(UNIT).await?
             && self
                 .systemd
                 .jobs()
