@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// The ground floor does without the crates whose names start like this.
-const IO_CRATES: [&str; 7] = ["aws_", "bollard", "hyper", "rtnetlink", "rusqlite", "tokio", "zbus"];
+const IO_CRATES: [&str; 6] = ["aws_", "hyper", "rtnetlink", "rusqlite", "tokio", "zbus"];
 /// Stands for an import that does not say what it takes, such as `crate::*` or `include!`.
 const ANYTHING: &str = "anything";
 
@@ -194,7 +194,7 @@ fn every_way_to_write_an_import_is_seen() {
         ("base.rs", "use crate::left;", "imports left"),
         ("base.rs", "use tokio as runtime;", "uses tokio"),
         ("base.rs", "fn f(_: aws_config::Region) {}", "uses aws_config"),
-        ("base/a.rs", "use {bollard::Docker};", "uses bollard"),
+        ("base/a.rs", "use {hyper::Request};", "uses hyper"),
         ("early.rs", "", "is on no floor"),
         ("public/a.rs", "", "is on no floor"),
         ("stray.rs", "", "is on no floor"),

@@ -12,13 +12,16 @@ use crate::systemd::{DOCKER, DOCKER_SOCKET, Manager};
 
 /// Gives a client that never wakes a Docker which the operator has stopped.
 pub async fn connect(host: &DockerHost, systemd: &Manager) -> Result<Docker, DockerError> {
+    Docker::connect(host, stop_check(host, systemd)).await
+}
+
+fn stop_check(host: &DockerHost, systemd: &Manager) -> StopCheck {
     let is_systemds = is_systemds(host);
     let systemd = systemd.clone();
-    let is_stopped: StopCheck = Arc::new(move || {
+    Arc::new(move || {
         let systemd = systemd.clone();
         async move { is_systemds && systemd.would_wake(DOCKER, DOCKER_SOCKET).await }.boxed()
-    });
-    Docker::connect(host, is_stopped).await
+    })
 }
 
 /// Whether that is the Docker of `docker.service`.
@@ -39,8 +42,8 @@ impl HeadStart {
     const GOOD_FOR: Duration = Duration::from_secs(1);
 
     pub fn begin(host: &DockerHost, systemd: &Manager) -> Self {
-        let (to, systemd) = (host.clone(), systemd.clone());
-        let attempt = tokio::spawn(async move { connect(&to, &systemd).await });
+        let (to, is_stopped) = (host.clone(), stop_check(host, systemd));
+        let attempt = tokio::spawn(async move { Docker::connect_for_setup(&to, is_stopped).await });
         Self { host: host.clone(), began: Instant::now(), attempt }
     }
 

@@ -1,6 +1,10 @@
+//! How a call to Docker can fail.
+
+use std::error::Error;
 use std::time::Duration;
 
-use bollard::errors::Error;
+use http::StatusCode;
+use serde::Deserialize;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DockerError {
@@ -14,7 +18,11 @@ pub enum DockerError {
     #[error("docker.service is not running")]
     Stopped,
     #[error("cannot talk to Docker")]
-    Transport(#[source] Box<Error>),
+    Transport(#[source] Box<dyn Error + Send + Sync>),
+    #[error("cannot read Docker's answer")]
+    Garbled(#[source] serde_json::Error),
+    #[error("{0}")]
+    Incompatible(String),
 }
 
 impl DockerError {
@@ -30,18 +38,37 @@ impl DockerError {
     pub fn is_final(&self) -> bool {
         matches!(self, Self::Refused { status: 400..=404, .. })
     }
+
+    /// Docker gives this no status of its own. The words are the same from 20.10 to 29.
+    pub(super) fn is_about_the_api_version(&self) -> bool {
+        matches!(self, Self::Refused { status: 400, message } if message.starts_with("client version"))
+    }
+
+    /// The body is plain text below API 1.24, and may be anything from a proxy.
+    pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Self {
+        let text = serde_json::from_slice(body)
+            .map_or_else(|_| String::from_utf8_lossy(body).into(), |Words { message }| message);
+        let message = match text.trim() {
+            "" => status.to_string(),
+            text => without_queries(text),
+        };
+        Self::Refused { status: status.as_u16(), message }
+    }
+
+    pub(super) fn mid_stream(message: &str) -> Self {
+        Self::MidStream(without_queries(message))
+    }
+
+    pub(super) fn transport(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self::Transport(cause.into())
+    }
 }
 
-impl From<Error> for DockerError {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::DockerResponseServerError { status_code, message } => {
-                Self::Refused { status: status_code, message: without_queries(&message) }
-            }
-            Error::DockerStreamError { error } => Self::MidStream(without_queries(&error)),
-            other => Self::Transport(Box::new(other)),
-        }
-    }
+/// An error, as Docker writes it.
+#[derive(Deserialize)]
+pub struct Words {
+    #[serde(default)]
+    pub message: String,
 }
 
 /// A failed download quotes its URL, and a presigned one carries a signature and a token.
@@ -58,9 +85,9 @@ fn without_queries(message: &str) -> String {
 
 pub async fn within<T>(
     deadline: Duration,
-    call: impl Future<Output = Result<T, Error>>,
+    call: impl Future<Output = Result<T, DockerError>>,
 ) -> Result<T, DockerError> {
-    Ok(tokio::time::timeout(deadline, call).await.map_err(|_| DockerError::Timeout(deadline))??)
+    tokio::time::timeout(deadline, call).await.map_err(|_| DockerError::Timeout(deadline))?
 }
 
 /// Makes "no such thing" an answer instead of an error.
@@ -77,8 +104,8 @@ mod tests {
 
     #[test]
     fn a_presigned_url_loses_its_query() {
-        let error = r#"Get "https://layers.example/a?X-Amz-Signature=hunter2&t=1": EOF. Really? http://b?hunter2"#.into();
-        let shown = DockerError::from(Error::DockerStreamError { error }).to_string();
+        let error = r#"Get "https://layers.example/a?X-Amz-Signature=hunter2&t=1": EOF. Really? http://b?hunter2"#;
+        let shown = DockerError::mid_stream(error).to_string();
         assert_eq!(
             shown,
             r#"Get "https://layers.example/a?<redacted>": EOF. Really? http://b?<redacted>"#

@@ -1,39 +1,52 @@
+//! Running a further program in a container.
+
 use std::time::Duration;
 
-use bollard::exec::StartExecOptions;
-use bollard::models::ExecConfig;
+use serde::Deserialize;
+use serde_json::json;
 
 use super::error::within;
-use super::{Docker, DockerError, QUICK};
+use super::{Call, Docker, DockerError, QUICK};
 
 /// A program that cannot run in its container has ended by then.
 const SETTLE: Duration = Duration::from_millis(500);
 
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Created {
+    id: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Exec {
+    running: bool,
+    exit_code: Option<i64>,
+    pid: Option<i32>,
+}
+
 impl Docker {
     /// Starts a program in a container, and returns its process id on the host.
     pub async fn exec_as_root(&self, container: &str, program: &str) -> Result<i32, DockerError> {
-        let api = self.api().await?;
-        let config = ExecConfig {
-            user: Some("0".into()),
-            cmd: Some(vec![program.into()]),
-            ..Default::default()
-        };
-        let id = within(QUICK, api.create_exec(container, config)).await?.id;
-        let detached = StartExecOptions { detach: true, ..Default::default() };
-        within(QUICK, api.start_exec(&id, Some(detached))).await?;
-        let started = async {
-            loop {
-                tokio::time::sleep(SETTLE).await;
-                let exec = api.inspect_exec(&id).await?;
-                // Docker calls it running before it has a process.
-                match (exec.running, exec.exit_code, exec.pid) {
-                    (Some(true), _, Some(pid @ 1..)) => return Ok(Ok(pid as i32)),
-                    (Some(false), Some(code), _) => return Ok(Err(code)),
-                    _ => {}
+        let create = Call::post(format!("/containers/{container}/exec"));
+        let Created { id } =
+            self.ask(QUICK, create.json(json!({"User": "0", "Cmd": [program]}))).await?;
+        let start = Call::post(format!("/exec/{id}/start")).json(json!({"Detach": true}));
+        self.send(QUICK, start).await?;
+        within(QUICK, self.until_started(&id)).await
+    }
+
+    async fn until_started(&self, id: &str) -> Result<i32, DockerError> {
+        loop {
+            tokio::time::sleep(SETTLE).await;
+            // Docker calls it running before it has a process.
+            match self.ask(QUICK, Call::get(format!("/exec/{id}/json"))).await? {
+                Exec { running: true, pid: Some(pid @ 1..), .. } => return Ok(pid),
+                Exec { running: false, exit_code: Some(code), .. } => {
+                    return Err(DockerError::MidStream(format!("it exited with code {code}")));
                 }
+                _ => {}
             }
-        };
-        let exited = |code| DockerError::MidStream(format!("it exited with code {code}"));
-        within(QUICK, started).await?.map_err(exited)
+        }
     }
 }

@@ -1,16 +1,19 @@
+//! Listing, pulling, loading and removing images.
+
 use std::io::{self, Read};
 use std::time::Duration;
 
-use bollard::auth::DockerCredentials;
-use bollard::query_parameters::{
-    CreateImageOptions, ImportImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
-};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE;
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::Stream;
 use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::json;
 
 use super::error::{if_present, within};
-use super::{Docker, DockerError, QUICK, SLOW};
+use super::inspect::Config;
+use super::{Call, Docker, DockerError, QUICK, SLOW, progress};
 use crate::base::Login;
 use crate::task::ImageRef;
 
@@ -20,6 +23,8 @@ pub struct Image {
     pub id: String,
     pub tags: Vec<String>,
     pub repo_digests: Vec<String>,
+    /// Whether a registry is known to have had it.
+    pub was_pulled: bool,
     /// Only in a listing, as is the size.
     pub created_at: Timestamp,
     pub size_bytes: i64,
@@ -27,39 +32,62 @@ pub struct Image {
     pub variables: Vec<String>,
 }
 
+/// From a listing or an inspection, which write `Created` differently.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Described {
+    id: String,
+    repo_tags: Option<Vec<String>>,
+    repo_digests: Option<Vec<String>>,
+    #[serde(default)]
+    created: serde_json::Value,
+    #[serde(default)]
+    size: i64,
+    config: Option<Config>,
+}
+
+/// The containerd image store differs from the classic one in two ways. It has among the tags each
+/// digest by which an image was pulled. And it makes up a digest from the id for any image, even
+/// one that no registry has seen.
+impl From<Described> for Image {
+    fn from(image: Described) -> Self {
+        let real = |names: Option<Vec<String>>| {
+            names.into_iter().flatten().filter(|name| !name.starts_with("<none>"))
+        };
+        let (pulled_as, tags): (Vec<_>, _) = real(image.repo_tags).partition(|it| it.contains('@'));
+        let mut repo_digests: Vec<_> =
+            real(image.repo_digests).filter(|name| name.contains('@')).collect();
+        let was_pulled =
+            !pulled_as.is_empty() || repo_digests.iter().any(|name| !name.ends_with(&image.id));
+        repo_digests.retain(|name| !pulled_as.contains(name));
+        repo_digests.extend(pulled_as);
+        let created_at = image.created.as_i64().and_then(|it| Timestamp::from_second(it).ok());
+        Self {
+            id: image.id,
+            tags,
+            repo_digests,
+            was_pulled,
+            created_at: created_at.unwrap_or_default(),
+            size_bytes: image.size,
+            variables: image.config.and_then(|config| config.env).unwrap_or_default(),
+        }
+    }
+}
+
 impl Docker {
     pub async fn image(&self, name: &str) -> Result<Option<Image>, DockerError> {
-        let image = if_present(within(QUICK, self.api().await?.inspect_image(name)).await)?;
-        Ok(image.map(|image| Image {
-            id: image.id.unwrap_or_default(),
-            tags: image.repo_tags.unwrap_or_default(),
-            repo_digests: image.repo_digests.unwrap_or_default(),
-            variables: image.config.and_then(|config| config.env).unwrap_or_default(),
-            ..Image::default()
-        }))
+        let image = self.ask::<Described>(QUICK, Call::get(format!("/images/{name}/json"))).await;
+        if_present(image.map(Image::from))
     }
 
     pub async fn images(&self) -> Result<Vec<Image>, DockerError> {
-        let listing =
-            within(SLOW, self.api().await?.list_images(None::<ListImagesOptions>)).await?;
-        let named =
-            |names: Vec<String>| names.into_iter().filter(|it| !it.starts_with("<none>")).collect();
-        let images = listing.into_iter().map(|image| Image {
-            id: image.id,
-            tags: named(image.repo_tags),
-            repo_digests: named(image.repo_digests),
-            created_at: Timestamp::from_second(image.created).unwrap_or_default(),
-            size_bytes: image.size,
-            variables: Vec::new(),
-        });
-        Ok(images.collect())
+        let listing: Vec<Described> = self.ask(SLOW, Call::get("/images/json")).await?;
+        Ok(listing.into_iter().map(Image::from).collect())
     }
 
     /// Takes a name away, and the image with its last.
     pub async fn remove_image(&self, name: &str) -> Result<(), DockerError> {
-        let api = self.api().await?;
-        if_present(within(SLOW, api.remove_image(name, None::<RemoveImageOptions>, None)).await)
-            .map(drop)
+        if_present(self.send(SLOW, Call::delete(format!("/images/{name}"))).await).map(drop)
     }
 
     /// Takes what `docker save` writes, and returns the names of the images in it.
@@ -67,15 +95,8 @@ impl Docker {
         &self,
         archive: impl Read + Send + 'static,
     ) -> Result<Vec<String>, DockerError> {
-        let options = ImportImageOptions { quiet: true, ..Default::default() };
-        let lines = self.api().await?.import_image(
-            options,
-            bollard::body_try_stream(chunks(archive)),
-            None,
-        );
-        let lines: Vec<_> = within(SLOW, lines.try_collect()).await?;
-        let name = |line: String| Some(line.strip_prefix("Loaded image:")?.trim().to_owned());
-        Ok(lines.into_iter().filter_map(|line| name(line.stream?)).collect())
+        let call = Call::post("/images/load").with("quiet", true).tar(chunks(archive));
+        within(SLOW, progress::until_loaded(self.send(SLOW, call).await?)).await
     }
 
     /// The digest that the registry has for a tag. Schema 1 manifests have none that can be pulled.
@@ -84,14 +105,13 @@ impl Docker {
         name: &str,
         login: Option<&Login>,
     ) -> Result<Option<String>, DockerError> {
-        let manifest =
-            within(QUICK, self.api().await?.inspect_registry_image(name, login.map(credentials)))
-                .await?
-                .descriptor;
-        let is_schema_1 = manifest.media_type.is_some_and(|kind| {
+        let call = logged_in(Call::get(format!("/distribution/{name}/json")), login);
+        let reply: serde_json::Value = self.ask(QUICK, call).await?;
+        let field = |name| reply["Descriptor"][name].as_str();
+        let is_schema_1 = field("mediaType").is_some_and(|kind| {
             kind.starts_with("application/vnd.docker.distribution.manifest.v1+")
         });
-        Ok(manifest.digest.filter(|_| !is_schema_1))
+        Ok(field("digest").filter(|_| !is_schema_1).map(str::to_owned))
     }
 
     /// Pulls exactly `digest` if there is one, and gives it the image's tag.
@@ -102,40 +122,24 @@ impl Docker {
         login: Option<&Login>,
         inactivity: Duration,
     ) -> Result<(), DockerError> {
-        let options = CreateImageOptions {
-            from_image: Some(image.repository.to_owned()),
-            tag: Some(digest.unwrap_or(image.tag).to_owned()),
-            ..Default::default()
-        };
-        let mut progress =
-            self.api().await?.create_image(Some(options), None, login.map(credentials)).boxed();
-        let mut patience = SLOW;
-        while within(patience, progress.try_next()).await?.is_some() {
-            patience = inactivity;
-        }
+        let ImageRef { repository, tag, .. } = image;
+        let call = Call::post("/images/create")
+            .with("fromImage", repository)
+            .with("tag", digest.unwrap_or(tag));
+        progress::until_pulled(self.send(SLOW, logged_in(call, login)).await?, inactivity).await?;
         if let (Some(digest), None) = (digest, image.digest) {
-            let options = TagImageOptions {
-                repo: Some(image.repository.to_owned()),
-                tag: Some(image.tag.to_owned()),
-            };
-            within(
-                QUICK,
-                self.api()
-                    .await?
-                    .tag_image(&format!("{}@{digest}", image.repository), Some(options)),
-            )
-            .await?;
+            let call = Call::post(format!("/images/{repository}@{digest}/tag"));
+            self.send(QUICK, call.with("repo", repository).with("tag", tag)).await?;
         }
         Ok(())
     }
 }
 
-fn credentials(Login { user, password }: &Login) -> DockerCredentials {
-    DockerCredentials {
-        username: Some(user.expose().into()),
-        password: Some(password.expose().into()),
-        ..Default::default()
-    }
+fn logged_in(call: Call, login: Option<&Login>) -> Call {
+    let Some(Login { user, password }) = login else { return call };
+    let login = json!({"username": user.expose(), "password": password.expose()});
+    // Docker takes the other alphabet of base64 for no login at all.
+    call.header("x-registry-auth", URL_SAFE.encode(login.to_string()))
 }
 
 /// Reads on another thread, and never holds more than a little.

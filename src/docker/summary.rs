@@ -1,10 +1,8 @@
 //! What Docker says about itself and its containers, for a stranger to read.
 
-use bollard::query_parameters::ListContainersOptions;
 use serde_json::{Value, json};
 
-use super::error::within;
-use super::{Docker, DockerError, QUICK};
+use super::{Call, Docker, DockerError, QUICK, containers};
 
 /// Not proxies, mirrors or labels, which may hold a login.
 const OF_THE_DAEMON: &str = "ServerVersion OperatingSystem KernelVersion Architecture NCPU MemTotal \
@@ -16,15 +14,12 @@ const OF_A_CONTAINER: &str = "Id Names Image Created State Status";
 
 impl Docker {
     pub async fn summary(&self) -> Result<Value, DockerError> {
-        let api = self.api().await?;
-        let all = ListContainersOptions { all: true, ..Default::default() };
-        let (info, containers) = tokio::try_join!(
-            within(QUICK, api.info()),
-            within(QUICK, api.list_containers(Some(all)))
+        let (info, containers): (Value, Vec<Value>) = tokio::try_join!(
+            self.ask(QUICK, Call::get("/info")),
+            self.ask(QUICK, containers::list_all())
         )?;
-        let containers = containers.iter().map(|it| only(OF_A_CONTAINER, &json!(it)));
-        let containers: Value = containers.collect();
-        Ok(json!({"Info": only(OF_THE_DAEMON, &json!(info)), "Containers": containers}))
+        let containers: Value = containers.iter().map(|it| only(OF_A_CONTAINER, it)).collect();
+        Ok(json!({"Info": only(OF_THE_DAEMON, &info), "Containers": containers}))
     }
 }
 

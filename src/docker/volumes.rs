@@ -1,62 +1,65 @@
-use bollard::models::VolumeCreateRequest;
-use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
+//! Volumes, and the plugins that drive them.
 
-use super::error::{if_present, within};
-use super::{Docker, DockerError, QUICK, SLOW, filters};
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::error::if_present;
+use super::{Call, Docker, DockerError, QUICK, SLOW};
 use crate::task::DockerVolume;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Volume {
+    name: String,
+    driver: Option<String>,
+    options: Option<BTreeMap<String, String>>,
+    labels: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Plugin {
+    name: String,
+    enabled: bool,
+    config: serde_json::Value,
+}
+
+impl Plugin {
+    fn drives_volumes(&self) -> bool {
+        let mut kinds = self.config["Interface"]["Types"].as_array().into_iter().flatten();
+        kinds.any(|kind| kind.as_str().is_some_and(|kind| kind.contains("volumedriver")))
+    }
+}
 
 impl Docker {
     /// Does nothing if the volume exists.
     pub async fn create_volume(&self, volume: &DockerVolume) -> Result<(), DockerError> {
-        let request = VolumeCreateRequest {
-            name: Some(volume.name.clone()),
-            driver: volume.driver.clone(),
-            driver_opts: Some(volume.options.clone().into_iter().collect()),
-            labels: Some(volume.labels.clone().into_iter().collect()),
-            ..Default::default()
-        };
-        within(SLOW, self.api().await?.create_volume(request)).await.map(drop)
+        let DockerVolume { name, driver, options, labels } = volume;
+        let body = json!({"Name": name, "Driver": driver, "DriverOpts": options, "Labels": labels});
+        self.send(SLOW, Call::post("/volumes/create").json(body)).await.map(drop)
     }
 
-    /// Goes by the listing, because bollard cannot decode the status that plugins add on inspection.
     pub async fn volume(&self, name: &str) -> Result<Option<DockerVolume>, DockerError> {
-        let options = ListVolumesOptions { filters: filters([("name", &[name])]) };
-        let listing = within(SLOW, self.api().await?.list_volumes(Some(options))).await?;
-        let found = listing.volumes.into_iter().flatten().find(|volume| volume.name == name);
-        // A driver that fails to answer is only a warning, and its volumes are left out.
-        if let Some(warning) =
-            listing.warnings.into_iter().flatten().next().filter(|_| found.is_none())
-        {
-            tracing::warn!(
-                "The volume {name} may belong to a driver that did not answer: {warning}"
-            );
-        }
-        Ok(found.map(|volume| DockerVolume {
-            name: volume.name,
-            driver: Some(volume.driver),
-            options: volume.options.into_iter().collect(),
-            labels: volume.labels.into_iter().collect(),
+        let found = if_present(self.ask(SLOW, Call::get(format!("/volumes/{name}"))).await)?;
+        Ok(found.map(|Volume { name, driver, options, labels }| DockerVolume {
+            name,
+            driver,
+            options: options.unwrap_or_default(),
+            labels: labels.unwrap_or_default(),
         }))
     }
 
     pub async fn remove_volume(&self, name: &str) -> Result<(), DockerError> {
-        if_present(
-            within(SLOW, self.api().await?.remove_volume(name, None::<RemoveVolumeOptions>)).await,
-        )
-        .map(drop)
+        if_present(self.send(SLOW, Call::delete(format!("/volumes/{name}"))).await).map(drop)
     }
 
-    /// The volume drivers that Docker knows: `local`, and each enabled plugin.
-    /// Docker's own list has a plugin only once something has used it.
+    /// The plugins that drive volumes. Docker's own list has one only once something has used it.
     pub(super) async fn unused_volume_drivers(&self) -> Result<Vec<String>, DockerError> {
-        let mut drivers = Vec::new();
-        for plugin in within(QUICK, self.api().await?.list_plugins(None)).await? {
-            let is_volume_driver =
-                plugin.config.interface.types.iter().any(|kind| kind.contains("volumedriver"));
-            drivers.extend((plugin.enabled && is_volume_driver).then_some(plugin.name));
-        }
-        drivers.extend(legacy_plugins());
-        Ok(drivers)
+        let plugins: Option<Vec<Plugin>> = self.ask(QUICK, Call::get("/plugins")).await?;
+        let managed = plugins.into_iter().flatten().filter(|it| it.enabled && it.drives_volumes());
+        Ok(managed.map(|plugin| plugin.name).chain(legacy_plugins()).collect())
     }
 }
 

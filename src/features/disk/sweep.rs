@@ -105,9 +105,8 @@ impl Sweeper {
     pub async fn until(&self, is_enough: impl Fn() -> bool) -> Result<(), DockerError> {
         let survey = self.survey().await?;
         // Under `prefer-cached`, an image that was loaded or built here may be the only copy.
-        let has_source = |image: &&Image| {
-            !self.prefers_cached || image.tags.is_empty() || !image.repo_digests.is_empty()
-        };
+        let has_source =
+            |image: &&Image| !self.prefers_cached || image.tags.is_empty() || image.was_pulled;
         for image in survey.removable(&self.config).into_iter().filter(has_source) {
             if is_enough() {
                 break;

@@ -32,7 +32,7 @@ impl Image {
                   rootfs: {{type: "layers", diff_ids: [$layer]}}}}' >config.json
             echo '[{{"Config": "config.json", "RepoTags": ["{name}"], "Layers": ["layer.tar"]}}]' >manifest.json
             tar -c manifest.json config.json layer.tar | docker load >/dev/null
-            echo "sha256:$(sha256sum config.json | cut -c -64)"
+            docker image inspect -f '{{{{.Id}}}}' {name}
             rm -r "$work""#
         ));
         Image { name, id }

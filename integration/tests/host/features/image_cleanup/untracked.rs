@@ -64,9 +64,12 @@ fn old_images_go_smallest_first(host: &Host) {
 fn containers_that_ended_long_enough_ago_go(host: &Host) {
     // One that never started has no time of ending, so even this agent may take it.
     host.sh("systemctl stop ecs");
+    // A listing has whatever protocol an image has written, such as this one in capitals.
+    host.sh(r#"curl -fsS --unix-socket /run/docker.sock http://docker/containers/create?name=busy \
+        --json '{"Image": "busybox:local", "Cmd": ["sleep", "9999"], "ExposedPorts": {"80/TCP": {}}}'"#);
     host.sh("docker run --name ended --network none busybox:local true
         docker create --name unstarted busybox:local true
-        docker run --name busy --detach --network none busybox:local sleep 9999");
+        docker start busy");
     let count = "NONECS_NUM_CONTAINERS_DELETE_PER_CYCLE=2";
     let start = restart_eager(host, &[UNTRACKED, PATIENT, SLOW, count]);
     assert_paced(&await_removals(host, "container", start, 3), start, 2);

@@ -39,6 +39,8 @@ fn install_plugins(host: &Host) {
         "interface": {"types": ["docker.volumedriver/1.0"], "socket": "managed.sock"},
         "network": {"type": "host"},
         "mounts": [{"type": "bind", "source": "/usr", "destination": "/usr", "options": ["rbind", "ro"]}],
+        // Docker lists a setting without a value as null, against its own specification.
+        "env": [{"name": "LEVEL", "settable": ["value"]}],
         "propagatedMount": "/data",
     });
     host.write("/srv/managed/config.json", &config.to_string());
