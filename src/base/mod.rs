@@ -3,6 +3,8 @@
 mod backoff;
 mod file;
 mod login;
+#[cfg(any(test, fuzzing))]
+pub mod mangle;
 mod memo;
 mod secret;
 pub mod version;
