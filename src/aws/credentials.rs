@@ -122,7 +122,7 @@ impl Inner {
                 "/root/.aws/credentials"
             };
             let path = path.as_deref().or(may_use_roots.then_some(usual.as_ref()));
-            let text = path.and_then(|path| std::fs::read_to_string(path).ok());
+            let text = path.and_then(|path| String::from_utf8(config::read_file(path).ok()?).ok());
             files = files.with_contents(kind, text.unwrap_or_default());
         }
         let provider = ProfileFileCredentialsProvider::builder()

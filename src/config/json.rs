@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use super::keys;
 use super::lines::{self, Assignment};
 use super::problem::{Origin, Problem, Severity};
+use super::{keys, limits};
 
 pub const USER_DATA: &str = "user data";
 const USER_DATA_FIELD: &str = "ECSAgentConfiguration";
@@ -81,6 +81,10 @@ fn assignments(
     const BURST: &str = "TaskMetadataBurstRate";
     const OLD_CLUSTER: &str = "ClusterArn";
 
+    if let Some(excess) = limits::excess(&origin.source, fields.len(), "fields") {
+        problems.push(excess);
+        return Vec::new();
+    }
     let mut found = Vec::new();
     let mut set = |key: &str, value: String| {
         found.push(Assignment { key: key.to_owned(), value, origin: origin.clone() })

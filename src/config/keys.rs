@@ -204,15 +204,22 @@ pub fn named(name: &str) -> Option<Key> {
 
 /// The key that differs from `name` only in case and word separators.
 pub fn spelled_like(name: &str) -> Option<Key> {
-    let wanted = letters(name);
-    all().find(|key| letters(key.name) == wanted)
+    let wanted: String = letters(name).collect();
+    all().find(|key| letters(key.name).eq(wanted.chars()))
 }
 
 /// The key that `name` is most likely a slip for.
 pub fn closest(name: &str) -> Option<Key> {
-    let typed = letters(name);
-    let distance = |key: &Key| strsim::damerau_levenshtein(&typed, &letters(key.name));
-    let nearest = all().min_by_key(distance).filter(|key| distance(key) <= typed.len().div_ceil(5));
+    let typed: String = letters(name).collect();
+    let reach = typed.len().div_ceil(5);
+    let distance = |key: Key| {
+        let known: String = letters(key.name).collect();
+        // Comparing costs the product of the lengths, and a name may be as long as its file.
+        let is_alike = known.len().abs_diff(typed.len()) <= reach;
+        is_alike.then(|| (strsim::osa_distance(&typed, &known), key))
+    };
+    let nearest = all().filter_map(distance).min_by_key(|&(edits, _)| edits);
+    let nearest = nearest.filter(|&(edits, _)| edits <= reach).map(|(_, key)| key);
     // ECS_CLUSTER_NAME and CLUSTER are far from ECS_CLUSTER by edits, but not to a reader.
     let names_the_cluster = ["CLUSTER", "CLUSTERNAME", "CLUSTERARN", "CLUSTERID"]
         .iter()
@@ -222,11 +229,11 @@ pub fn closest(name: &str) -> Option<Key> {
 
 /// Whether the key's value must stay out of messages. Proxy URLs may hold a password.
 pub fn is_secret(name: &str) -> bool {
-    ["SECRET_", "SESSION_TOKEN", "AUTH_DATA", "P_PROXY", "PS_PROXY"]
+    ["SECRET_", "SESSION_TOKEN", "AUTH_DATA", "HTTP_PROXY", "HTTPS_PROXY"]
         .iter()
         .any(|part| name.to_uppercase().contains(part))
 }
 
-fn letters(name: &str) -> String {
-    name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_uppercase()).collect()
+fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_uppercase())
 }

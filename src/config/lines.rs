@@ -1,9 +1,13 @@
 //! The syntax of `ecs.config`: `KEY=value` lines, as people and their scripts really write them.
 
-use super::keys;
+use std::cell::LazyCell;
+
 use super::problem::{Origin, Problem, Severity};
+use super::{keys, limits};
 
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+/// A template, a shell and a person may each have added a pair.
+const MOST_QUOTES: usize = 4;
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Assignment {
@@ -29,6 +33,10 @@ pub fn parse(source: &str, bytes: &[u8], problems: &mut Vec<Problem>) -> Vec<Ass
         ));
     }
     let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{A0}', " ");
+    if let Some(excess) = limits::excess(source, text.lines().count(), "lines") {
+        problems.push(excess);
+        return Vec::new();
+    }
 
     let mut assignments = Vec::new();
     let mut lines = text.lines().map(trim).zip(1..).peekable();
@@ -43,14 +51,17 @@ pub fn parse(source: &str, bytes: &[u8], problems: &mut Vec<Problem>) -> Vec<Ass
             problems.push(stray_line(line, &origin));
             continue;
         };
-        let mut value = value.to_owned();
-        let mut depth = open_brackets(&value, 0);
+        let mut depth = open_brackets(value, 0);
+        let mut value = if depth > 0 { without_comment(value) } else { value }.to_owned();
         while depth > 0 {
             let Some((more, _)) = lines.next_if(|(line, _)| !starts_a_setting(line)) else {
                 break;
             };
+            if more.starts_with('#') {
+                continue;
+            }
             depth = open_brackets(more, depth);
-            value = format!("{value} {}", without_comment(more));
+            value.extend([" ", without_comment(more)]);
             repairs.push("a value that spans lines");
         }
         for (key, value) in separate(key, &value, &mut repairs) {
@@ -59,6 +70,10 @@ pub fn parse(source: &str, bytes: &[u8], problems: &mut Vec<Problem>) -> Vec<Ass
                 value: clean(&value, &mut repairs),
                 origin: origin.clone(),
             });
+        }
+        if let Some(excess) = limits::excess(source, assignments.len(), "settings") {
+            problems.push(excess);
+            return Vec::new();
         }
         repairs.dedup();
         if !repairs.is_empty() {
@@ -180,12 +195,21 @@ fn open_brackets(text: &str, before: usize) -> usize {
 }
 
 fn without_comment(text: &str) -> &str {
-    let quoted_until =
-        text.trim_start().strip_prefix('\'').and_then(|_| text.rfind('\'')).unwrap_or(0);
+    let quoted_until = end_of_single_quotes(text).unwrap_or(0);
     let starts_comment = |&(at, c): &(usize, char)| {
         c == '#' && at >= quoted_until && text[..at].ends_with(char::is_whitespace)
     };
     unquoted(text).find(starts_comment).map_or(text, |(at, _)| &text[..at])
+}
+
+/// There may be more of them inside, and apostrophes in a comment after them.
+fn end_of_single_quotes(text: &str) -> Option<usize> {
+    let inside = text.trim_start().strip_prefix('\'')?;
+    let mut quotes = inside.match_indices('\'').map(|(at, _)| text.len() - inside.len() + at);
+    let is_gap = |c: char| c.is_whitespace() || c == ';';
+    let before_comment =
+        quotes.clone().find(|at| text[at + 1..].trim_start_matches(is_gap).starts_with('#'));
+    before_comment.or(quotes.next_back())
 }
 
 /// Splits assignments that share a line: after an append to a file with no final newline, or
@@ -193,10 +217,12 @@ fn without_comment(text: &str) -> &str {
 fn separate(key: &str, value: &str, repairs: &mut Vec<&'static str>) -> Vec<(String, String)> {
     let mut parts = Vec::new();
     let (mut key, mut start) = (key, 0);
+    let names = LazyCell::new(|| Vec::from_iter(keys::all().map(|key| key.name)));
     for (at, _) in unquoted(without_comment(value)).filter(|&(_, c)| c == '=') {
         let before = &value[start..at];
-        if let Some(next) = keys::all()
-            .map(|key| key.name)
+        if let Some(next) = names
+            .iter()
+            .copied()
             .filter(|name| before.ends_with(name))
             .max_by_key(|name| name.len())
         {
@@ -230,7 +256,8 @@ fn clean(value: &str, repairs: &mut Vec<&'static str>) -> String {
         repairs.push("a semicolon after the value");
         value = trim(rest);
     }
-    while let Some(inner) = unquote(value) {
+    for _ in 0..MOST_QUOTES {
+        let Some(inner) = unquote(value) else { break };
         repairs.push("quotes around the value");
         value = trim(inner);
     }

@@ -15,9 +15,14 @@ mod host;
 mod instance;
 mod json;
 mod keys;
+#[cfg(any(test, fuzzing))]
+pub mod laws;
+mod limits;
 mod lines;
 mod logs;
 mod problem;
+#[cfg(test)]
+mod properties;
 mod reader;
 mod registries;
 mod sources;
@@ -41,6 +46,7 @@ pub use features::Features;
 pub use host::{DockerHost, Firewall, Host, RateLimit};
 pub use instance::Instance;
 pub use json::is_agent_configuration;
+pub use limits::read_file;
 pub use lines::{decode, variables_in};
 pub use logs::{LogFile, LogFormat, LogLevel, Logs, Rollover};
 pub use problem::{Origin, Problem, Severity};

@@ -1,5 +1,10 @@
 use std::fmt;
 
+use crate::base::clip;
+
+/// A problem quotes names and items, and goes to the journal and the status line.
+pub const LONGEST_TEXT: usize = 2000;
+
 /// Where a setting was written.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Origin {
@@ -43,7 +48,7 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(severity: Severity, origin: &Origin, text: impl Into<String>) -> Self {
-        Self { origin: origin.clone(), severity, text: text.into() }
+        Self { origin: origin.clone(), severity, text: clip(&text.into(), LONGEST_TEXT).to_owned() }
     }
 
     pub fn unused(origin: &Origin, text: impl Into<String>) -> Self {

@@ -1,19 +1,18 @@
 //! The places that settings come from, and which of them wins.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use super::keys::{self, Support};
 use super::lines::Assignment;
 use super::problem::{Origin, Problem, Severity};
-use super::{json, lines};
+use super::{json, limits, lines, read_file};
 
 const OPERATOR_FILE: &str = "etc/ecs/ecs.config";
 const IMAGE_FILE: &str = "var/lib/ecs/ecs.config";
 const JSON_FILE: &str = "etc/ecs/ecs.config.json";
 const ENVIRONMENT: &str = "the environment";
-const LARGEST_FILE: u64 = 1 << 20;
 
 /// What has been written, before any value is interpreted.
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
@@ -48,15 +47,20 @@ impl Sources {
         Self::read(Path::new("/"), variables)
     }
 
-    /// One file by itself, in either form. It stands for all sources, so no cluster comes later.
+    /// One file by itself, in either form. Its user has asked for it, so it may be a pipe.
     pub fn of_file(path: &Path) -> io::Result<Self> {
-        let (bytes, mut sources) = (read_limited(path)?, Self::default());
+        Ok(Self::of_content(path, &limits::read_stream(File::open(path)?)?))
+    }
+
+    /// It stands for all sources, so no cluster comes later.
+    pub(super) fn of_content(path: &Path, bytes: &[u8]) -> Self {
+        let mut sources = Self::default();
         let is_json =
             path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
         let parse = if is_json { json::from_file } else { lines::parse };
-        let layer = parse(&path.to_string_lossy(), &bytes, &mut sources.problems);
+        let layer = parse(&path.to_string_lossy(), bytes, &mut sources.problems);
         sources.add(layer);
-        Ok(sources.with_user_data(&[]))
+        sources.with_user_data(&[])
     }
 
     /// The files as they are now, with the environment and the user data of these sources.
@@ -163,7 +167,7 @@ impl Sources {
         parse: fn(&str, &[u8], &mut Vec<Problem>) -> Vec<Assignment>,
     ) {
         let name = path.to_string_lossy();
-        match read_limited(path) {
+        match read_file(path) {
             Ok(bytes) => {
                 let layer = parse(&name, &bytes, &mut self.problems);
                 self.add(layer);
@@ -203,15 +207,6 @@ impl Sources {
         layer.append(&mut exact);
         self.layers.push(layer);
     }
-}
-
-fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LARGEST_FILE {
-        return Err(io::Error::other("it is larger than 1 MiB"));
-    }
-    Ok(bytes)
 }
 
 fn no_effect(support: Support, Assignment { key, value, origin }: &Assignment) -> Option<Problem> {

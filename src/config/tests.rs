@@ -377,3 +377,59 @@ fn an_ipv6_only_host_changes_defaults_unless_it_is_told_otherwise() {
     assert_eq!(on_ipv6(&[]), [true; 3]);
     assert_eq!(on_ipv6(&[("ECS_INSTANCE_IP_COMPATIBILITY", "ipv4")]), [false; 3]);
 }
+
+#[test]
+fn a_source_may_reach_each_limit_and_beyond_it_is_refused_by_name() {
+    const JSON: &str = "etc/ecs/ecs.config.json";
+    let (largest, most) = (limits::LARGEST_FILE, limits::MOST_ENTRIES);
+    let fields = |count| Vec::from_iter((0..count).map(|n| format!(r#""{n}":0"#))).join(",");
+    for (file, content, refusal) in [
+        (MAIN, "#".repeat(largest), None),
+        (MAIN, "#".repeat(largest + 1), Some("larger than 1 MiB")),
+        (JSON, " ".repeat(largest + 1), Some("larger than 1 MiB")),
+        (MAIN, "#\n".repeat(most), None),
+        (MAIN, "#\r".repeat(most + 1), Some("more than 10000 lines")),
+        (MAIN, "ECS_CLUSTER=a".repeat(most), None),
+        (MAIN, "ECS_CLUSTER=a".repeat(most + 1), Some("more than 10000 settings")),
+        (JSON, format!("{{{}}}", fields(most + 1)), Some("more than 10000 fields")),
+    ] {
+        let (_, problems) = read_host(&[(file, content.as_bytes())], &[], "");
+        let fatal = problems.iter().find(|problem| !is_survivable(problem));
+        assert_eq!(fatal.is_some(), refusal.is_some(), "{refusal:?} {fatal:?}");
+        let is_named =
+            |(it, text): (&Problem, _)| it.origin.source.ends_with(file) && it.text.contains(text);
+        assert!(fatal.zip(refusal).is_none_or(is_named), "{fatal:?}");
+    }
+}
+
+/// Work that grew with the square of these lengths would take many minutes.
+#[test]
+fn a_line_as_long_as_a_file_may_be_gives_a_short_warning() {
+    let half = "\"".repeat(500_000);
+    for line in [format!("{}=1", "A".repeat(1_000_000)), format!("ECS_LOGLEVEL={half}{{{half}")] {
+        let (config, problems) = read(line);
+        assert_eq!(config, Config::default());
+        assert!(!problems.is_empty());
+        assert!(problems.iter().all(|it| it.text.len() <= problem::LONGEST_TEXT));
+    }
+}
+
+#[test]
+fn a_pipe_or_a_device_is_refused_unopened_but_a_masked_file_is_empty() {
+    let problems_with = |make: &dyn Fn(&std::path::Path)| {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("etc/ecs")).unwrap();
+        make(&root.path().join(MAIN));
+        let problems = Config::read(&Sources::read(root.path(), std::iter::empty())).1;
+        Vec::from_iter(
+            problems.iter().map(|it| (it.severity, it.text.contains("not a regular file"))),
+        )
+    };
+    let link = |target| problems_with(&|path| std::os::unix::fs::symlink(target, path).unwrap());
+    let pipe =
+        problems_with(&|path| rustix::fs::mkfifoat(rustix::fs::CWD, path, 0o600.into()).unwrap());
+    assert_eq!([pipe, link("/dev/zero")], [[(Severity::Fatal, true)]; 2]);
+    assert_eq!(link("/dev/null"), []);
+    let endless = Sources::of_file("/dev/zero".as_ref()).err().unwrap();
+    assert_eq!(endless.to_string(), "it is larger than 1 MiB");
+}
