@@ -1,13 +1,22 @@
 //! The messages of the ACS websocket: `{"type": ..., "message": {...}}`.
 
+#[cfg(any(test, fuzzing))]
+pub mod laws;
+#[cfg(test)]
+mod tests;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+/// Gives places only, because the parser's own message could quote a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
-    /// Gives a position only, because the parser's own message could quote a secret.
-    #[error("it is not the JSON that its type needs (column {0})")]
+    #[error("it is not a JSON object with a type (column {0})")]
     Malformed(usize),
+    #[error("its message has an unexpected value at {0}")]
+    Unexpected(String),
+    #[error("its message lacks the field {0}")]
+    Incomplete(String),
     #[error("it has no message id")]
     Anonymous,
 }
@@ -139,10 +148,16 @@ pub fn decode(frame: &[u8]) -> Result<Inbound, FrameError> {
         if message["messageId"].as_str().is_none_or(str::is_empty) {
             return Err(FrameError::Anonymous);
         }
-        serde_json::from_value(message).map_err(|error| FrameError::Malformed(error.column()))
+        serde_path_to_error::deserialize(message).map_err(|error| {
+            match error.inner().to_string().strip_prefix("missing field ") {
+                Some(name) => FrameError::Incomplete(name.to_owned()),
+                None => FrameError::Unexpected(error.path().to_string()),
+            }
+        })
     }
-    let Frame { r#type: kind, message } =
-        serde_json::from_slice(frame).map_err(|error| FrameError::Malformed(error.column()))?;
+    let Frame { r#type: kind, message } = serde_json::from_slice(frame)
+        .or_else(|_| serde_json::from_slice(&without_half_pairs(frame)))
+        .map_err(|error| FrameError::Malformed(error.column()))?;
     Ok(match kind.as_str() {
         "HeartbeatMessage" => Inbound::Heartbeat {
             message_id: message["messageId"].as_str().ok_or(FrameError::Anonymous)?.to_owned(),
@@ -159,29 +174,24 @@ pub fn decode(frame: &[u8]) -> Result<Inbound, FrameError> {
     })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_error_never_quotes_the_frame() {
-        let frame = br#"{"type": "IAMRoleCredentialsMessage", "message": {"messageId": "m", "taskArn": "t", "roleType": "hunter2"}}"#;
-        assert!(!decode(frame).unwrap_err().to_string().contains("hunter2"));
+/// JSON may escape half of a surrogate pair, as when a user's text was cut short. Go reads that as
+/// U+FFFD. Our parser refuses it, and one such variable would cost every task of its payload.
+fn without_half_pairs(frame: &[u8]) -> Vec<u8> {
+    let (mut mended, mut at) = (frame.to_vec(), 0);
+    let unit = |at: usize| {
+        let digits = frame.get(at..at + 6)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    while let Some(&byte) = frame.get(at) {
+        at += match (unit(at), unit(at + 6)) {
+            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => 12,
+            (Some(0xD800..0xE000), _) => {
+                mended[at..at + 6].copy_from_slice(br"\uFFFD");
+                6
+            }
+            _ if byte == b'\\' => 2,
+            _ => 1,
+        };
     }
-
-    #[test]
-    fn a_message_that_cannot_be_acknowledged_is_refused() {
-        for message in [
-            r#"{"clusterArn": "c", "containerInstanceArn": "i", "messageId": ""}"#,
-            r#"{"messageId": "m"}"#,
-            "7",
-            "null",
-        ] {
-            assert!(
-                decode(format!(r#"{{"type": "PayloadMessage", "message": {message}}}"#).as_bytes())
-                    .is_err(),
-                "{message}"
-            );
-        }
-    }
+    mended
 }
