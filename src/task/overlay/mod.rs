@@ -3,6 +3,11 @@
 //! ECS writes them for a Go decoder, and a Go decoder reads them in Docker. So names match without
 //! regard to case, and laying one object over another follows what Go's decoder would do.
 
+#[cfg(any(test, fuzzing))]
+pub mod laws;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
@@ -18,10 +23,11 @@ impl DockerObject {
         Ok(Self(serde_json::from_str::<Option<_>>(json)?.unwrap_or_default()))
     }
 
+    /// Of several spellings, the one that Docker would read last.
     pub fn get(&self, name: &str) -> Option<&Value> {
         self.0
             .iter()
-            .find(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null())
+            .rfind(|(key, value)| key.eq_ignore_ascii_case(name) && !value.is_null())
             .map(|(_, value)| value)
     }
 
@@ -81,40 +87,12 @@ impl DockerObject {
     }
 
     fn get_mut(&mut self, name: &str) -> Option<&mut Value> {
-        self.0.iter_mut().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        self.0.iter_mut().rfind(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     }
 }
 
 impl From<DockerObject> for Value {
     fn from(object: DockerObject) -> Self {
         Self::Object(object.0)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn an_overlay_merges_as_go_would_decode_it() {
-        let object = |json: Value| DockerObject::parse(&json.to_string()).unwrap();
-        let mut base = object(
-            json!({"CpuShares": 2, "Memory": 9, "Binds": ["a"], "Links": ["b"], "Labels": {"k": "1", "keep": "x"}}),
-        );
-        base.overlay(&object(
-            json!({"CPUShares": 7, "memory": null, "binds": ["c"], "Links": null, "labels": {"k": "2", "K": "3"}, "Novel": {"a": null}}),
-        ));
-        assert_eq!(
-            Value::from(base),
-            json!({"CpuShares": 7, "Memory": 9, "Binds": ["c"], "Labels": {"k": "2", "K": "3", "keep": "x"}, "Novel": {"a": null}})
-        );
-    }
-
-    #[test]
-    fn only_objects_and_nothing_at_all_are_accepted() {
-        assert!(["", "null", "{}"].iter().all(|json| DockerObject::parse(json).is_ok()));
-        assert!(["[]", "7", "{"].iter().all(|json| DockerObject::parse(json).is_err()));
     }
 }
