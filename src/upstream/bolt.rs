@@ -1,7 +1,7 @@
 //! Reading a bbolt file: a B+tree of buckets, each a B+tree of records.
 //!
 //! The bytes are not trusted. No page is read twice, and no page yields more than its own size, so
-//! time and memory are bounded by the length of the file.
+//! time and memory are bounded by the length of the file, and by [`LARGEST_DATABASE`].
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -18,6 +18,8 @@ const LEAF_PAGE: u16 = 0x02;
 const BUCKET_ELEMENT: u32 = 0x01;
 /// A leaf has a few tasks at most, of well under a MiB each.
 const LARGEST_NODE: u64 = 64 << 20;
+/// Counts only pages in use, since the file never shrinks. A task takes some tens of KiB.
+const LARGEST_DATABASE: u64 = 256 << 20;
 
 pub type Records = BTreeMap<String, Vec<u8>>;
 
@@ -162,6 +164,11 @@ impl<F: Read + Seek> Reader<F> {
         }
         if !(page..page + pages).all(|page| self.visited.insert(page)) {
             return Ok(Err(Damage::Page(page)));
+        }
+        // That is no damage, for which the file would be set aside and its tasks forgotten.
+        if self.visited.len() as u64 * self.page_size > LARGEST_DATABASE {
+            let text = format!("its records take more than {} MiB", LARGEST_DATABASE >> 20);
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, text));
         }
         Ok(self.file.at(offset, size)?.as_deref().and_then(Node::parse).ok_or(Damage::Page(page)))
     }

@@ -4,6 +4,8 @@
 
 mod bolt;
 mod definition;
+#[cfg(any(test, fuzzing))]
+pub mod laws;
 mod progress;
 mod records;
 #[cfg(test)]

@@ -5,9 +5,11 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
+use crate::base::mangle::mangled;
 use crate::upstream::bolt::Damage;
 
 const PAGE: usize = 1024;
+const RECORDS: &str = include_str!("../../../fuzz/seeds/bbolt/records.json");
 
 fn database(bytes: &[u8]) -> Option<Database> {
     bolt::read(Cursor::new(bytes)).unwrap()
@@ -80,6 +82,36 @@ fn a_file_is_told_to_be_foreign_or_damaged() {
     assert!(matches!(reading(&nameless.bytes()), Reading::Damaged(_)));
 }
 
+#[test]
+fn a_file_beyond_the_limit_is_an_error_and_not_damage() {
+    const NODE: usize = 60 << 20;
+    // Pages 3 to 11 are leaves, under the branches 12 to 14. Each branch is led to far larger ones.
+    let with_large_leaves = |count: usize| {
+        let records = (0..27).map(|number| (format!("{number:02}"), vec![0; 100])).collect();
+        let small = writer::write(&[("tasks".to_owned(), records)].into(), PAGE);
+        let mut bytes = vec![0; small.len() + count * NODE];
+        bytes[..small.len()].copy_from_slice(&small);
+        for leaf in 0..count {
+            let (at, overflow) = (small.len() + leaf * NODE, (NODE / PAGE - 1) as u32);
+            let page = ((at / PAGE) as u64).to_le_bytes();
+            bytes[(12 + leaf / 3) * PAGE + 16 * (leaf % 3) + 24..][..8].copy_from_slice(&page);
+            let header = [&page[..], &[2, 0, 0, 0], &overflow.to_le_bytes()].concat();
+            bytes[at..][..16].copy_from_slice(&header);
+        }
+        bolt::read(Cursor::new(bytes))
+    };
+    assert_eq!(with_large_leaves(4).unwrap().unwrap().damage, []);
+    assert_eq!(with_large_leaves(5).unwrap_err().to_string(), "its records take more than 256 MiB");
+}
+
+#[test]
+fn the_fuzzers_seed_is_imported_without_loss() {
+    let file = laws::file_of(&serde_json::from_str(RECORDS).unwrap());
+    let Reading::State(state) = reading(&file) else { panic!("not a state") };
+    assert_eq!(state.losses, [""; 0]);
+    assert_eq!((state.tasks.len(), state.attachments.len(), state.images.len()), (2, 2, 1));
+}
+
 proptest! {
     #[test]
     fn what_is_written_reads_back(
@@ -108,10 +140,13 @@ proptest! {
             bytes[at] = byte;
         }
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
-        let buckets = database(&bytes).unwrap_or_default().buckets;
-        let yielded: usize = buckets.values().flat_map(|it| it.values()).map(Vec::len).sum();
-        prop_assert!(yielded <= bytes.len());
+        laws::hold(&bytes);
         let told = format!("{:?}", reading(&bytes));
         prop_assert!(!told.contains(SECRET));
+    }
+
+    #[test]
+    fn whatever_is_imported_from_mangled_records_can_be_stored(seed: u64) {
+        laws::hold(&laws::file_of(&mangled(RECORDS, seed)));
     }
 }

@@ -2,13 +2,12 @@
 
 mod file;
 mod tasks;
-#[path = "../../../integration/src/bolt.rs"]
-mod writer;
 
 use std::io::Cursor;
 
 use serde_json::{Value, json};
 
+use super::laws::writer;
 use super::*;
 use crate::task::tests::arn;
 
