@@ -11,12 +11,23 @@ use crate::base::Secret;
 use crate::config;
 use crate::task::{ContainerRequest, Task, TaskSpec};
 
+/// Each costs far more memory than its line does.
+const MOST_VARIABLES: usize = 10_000;
+
 #[derive(Debug, thiserror::Error)]
 enum FileError {
     #[error("cannot download the environment file {0}")]
     Download(String, #[source] CallError),
-    #[error("the environment file {0} is not text")]
-    Binary(String),
+    #[error("the environment file {0} {1}")]
+    Content(String, Flaw),
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+enum Flaw {
+    #[error("is not text")]
+    Binary,
+    #[error("has more than {MOST_VARIABLES} variables")]
+    Crowded,
 }
 
 type Variables = BTreeMap<String, Secret>;
@@ -44,18 +55,24 @@ impl EnvironmentFiles {
     async fn file(&self, spec: &TaskSpec, arn: &str) -> Result<(String, Variables), FileError> {
         let bytes = self.calls.download(&spec.arn, arn).await;
         let bytes = bytes.map_err(|error| FileError::Download(arn.to_owned(), error))?;
-        Ok((arn.to_owned(), parse(&bytes).ok_or_else(|| FileError::Binary(arn.to_owned()))?))
+        let variables = parse(&bytes).map_err(|flaw| FileError::Content(arn.to_owned(), flaw))?;
+        Ok((arn.to_owned(), variables))
     }
 }
 
 /// As upstream reads it: nothing is trimmed or unquoted, and within a file the last line wins.
-fn parse(bytes: &[u8]) -> Option<Variables> {
+fn parse(bytes: &[u8]) -> Result<Variables, Flaw> {
     let (text, _) = config::decode(bytes);
+    if text.contains('\0') {
+        return Err(Flaw::Binary);
+    }
     let lines = text.split('\n').map(|line| line.strip_suffix('\r').unwrap_or(line));
     let pairs = lines.filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
     let variables = pairs.filter(|(name, _)| !name.is_empty());
-    (!text.contains('\0'))
-        .then(|| variables.map(|(name, value)| (name.to_owned(), Secret::new(value))).collect())
+    if variables.clone().count() > MOST_VARIABLES {
+        return Err(Flaw::Crowded);
+    }
+    Ok(variables.map(|(name, value)| (name.to_owned(), Secret::new(value))).collect())
 }
 
 impl Feature for EnvironmentFiles {
@@ -102,6 +119,10 @@ impl Feature for EnvironmentFiles {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
     use super::*;
 
     #[test]
@@ -110,8 +131,37 @@ mod tests {
             .map(|(name, value)| (name.to_owned(), Secret::new(value)));
         let clean = "A=old\n#C=1\nno sign\n=nameless\nA=\"x\" = y \nB=\n";
         for text in [clean.to_owned(), format!("\u{FEFF}{}", clean.replace('\n', "\r\n"))] {
-            assert_eq!(parse(text.as_bytes()), Some(expected.clone().into()));
+            assert_eq!(parse(text.as_bytes()), Ok(expected.clone().into()));
         }
-        assert_eq!(parse(b"A=a\0b"), None);
+        assert_eq!(parse(b"A=a\0b"), Err(Flaw::Binary));
+    }
+
+    #[test]
+    fn only_variables_count_towards_the_limit() {
+        let file = |count| (0..count).map(|n| format!("# {n}\n\nV{n}=\n")).collect::<String>();
+        assert_eq!(parse(file(MOST_VARIABLES).as_bytes()).unwrap().len(), MOST_VARIABLES);
+        assert_eq!(parse(file(MOST_VARIABLES + 1).as_bytes()), Err(Flaw::Crowded));
+    }
+
+    proptest! {
+        #[test]
+        fn however_a_file_is_saved_each_name_has_its_last_value(
+            lines in vec(("(#[ -~]*|[a-z ]*)", "[A-C_][ab.]?", "[^\r\n\0]{0,12}"), 0..12),
+            ending in select(&["\n", "\r\n"][..]),
+            is_ended: bool,
+            encoding in 0..4,
+        ) {
+            let written = lines.iter().map(|(noise, name, value)| format!("{noise}{ending}{name}={value}"));
+            let text = Vec::from_iter(written).join(ending) + if is_ended { ending } else { "" };
+            let marked = format!("\u{FEFF}{text}");
+            let bytes = match encoding {
+                0 => text.into_bytes(),
+                1 => marked.into_bytes(),
+                2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+                _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            };
+            let meant = lines.into_iter().map(|(_, name, value)| (name, Secret::new(value)));
+            prop_assert_eq!(parse(&bytes), Ok(meant.collect()));
+        }
     }
 }

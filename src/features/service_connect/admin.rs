@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, StatusCode};
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 
@@ -51,11 +51,39 @@ async fn request(socket: &Path, method: Method, path: &str) -> Result<Bytes, Fea
             if !head.status.is_success() {
                 return Err(Refused(head.status).into());
             }
-            Ok(Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes())
+            match Limited::new(body, LARGEST_REPLY).collect().await {
+                Err(error) if error.is::<LengthLimitError>() => {
+                    Err(format!("its answer is larger than {} MiB", LARGEST_REPLY >> 20).into())
+                }
+                whole => Ok(whole?.to_bytes()),
+            }
         };
         tokio::join!(reply, connection).0
     };
     tokio::time::timeout(DEADLINE, exchange)
         .await
         .map_err(|_| format!("it did not answer within {DEADLINE:?}"))?
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_answer_without_end_is_refused_at_the_limit() {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("admin.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let proxy = async {
+            let (mut caller, _) = listener.accept().await.unwrap();
+            caller.read_u8().await.unwrap();
+            caller.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            while caller.write_all(&[b'#'; 1 << 16]).await.is_ok() {}
+        };
+        let (answer, ()) = tokio::join!(get(&socket, "/stats"), proxy);
+        assert_eq!(answer.unwrap_err().to_string(), "its answer is larger than 8 MiB");
+    }
 }

@@ -4,22 +4,39 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::features::{MetricGroup, Series};
 
+// The task writes the text, and a line costs far more memory than its bytes. A service has a few
+// sets of labels, and some tens of lines.
+const MOST_LINES: usize = 50_000;
+const MOST_GROUPS: usize = 5_000;
+const MOST_LABELS: usize = 30;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("its Service Connect proxy gave more than {0} {1}")]
+pub struct Excess(usize, &'static str);
+
 type Labels = BTreeMap<String, String>;
 /// By the name of the series: each value, and how many were at most that.
 type Buckets<'a> = BTreeMap<&'a str, Vec<(f64, u64)>>;
 
 /// Groups series by their labels. Lines that make no sense, and types that ECS does not take, are left out.
-pub fn parse(text: &str) -> Vec<MetricGroup> {
+pub fn parse(text: &str) -> Result<Vec<MetricGroup>, Excess> {
+    if text.lines().nth(MOST_LINES).is_some() {
+        return Err(Excess(MOST_LINES, "lines"));
+    }
     let mut types = HashMap::new();
     let mut groups: BTreeMap<Labels, Buckets> = BTreeMap::new();
     for line in text.lines().map(str::trim) {
         if let Some(comment) = line.strip_prefix('#') {
-            if let ["TYPE", name, kind] = comment.split_whitespace().collect::<Vec<_>>()[..] {
+            if let ["TYPE", name, kind] = comment.split_whitespace().take(4).collect::<Vec<_>>()[..]
+            {
                 types.insert(name, kind);
             }
             continue;
         }
         let Some((name, mut labels, value)) = sample(line) else { continue };
+        if labels.len() > MOST_LABELS {
+            return Err(Excess(MOST_LABELS, "labels on a line"));
+        }
         let histogram =
             name.strip_suffix("_bucket").filter(|name| types.get(name) == Some(&"histogram"));
         let point = match (types.get(name), histogram) {
@@ -32,9 +49,12 @@ pub fn parse(text: &str) -> Vec<MetricGroup> {
         if let Some((name, value, count)) = point.filter(|(_, value, _)| value.is_finite()) {
             groups.entry(labels).or_default().entry(name).or_default().push((value, count));
         }
+        if groups.len() > MOST_GROUPS {
+            return Err(Excess(MOST_GROUPS, "sets of labels"));
+        }
     }
     let groups = groups.into_iter().map(|(labels, series)| group(labels, series));
-    groups.filter(|group| !group.series.is_empty()).collect()
+    Ok(groups.filter(|group| !group.series.is_empty()).collect())
 }
 
 fn group(mut dimensions: Labels, series: Buckets) -> MetricGroup {
@@ -71,7 +91,10 @@ fn sample(line: &str) -> Option<(&str, Labels, f64)> {
             }
             let (label, after) = rest.split_once('=')?;
             let (text, after) = quoted(after.trim_start())?;
-            labels.insert(label.trim().to_owned(), text);
+            // One too many is enough to refuse it by.
+            if labels.len() <= MOST_LABELS {
+                labels.insert(label.trim().to_owned(), text);
+            }
             rest = after;
         };
     }
@@ -92,6 +115,9 @@ fn quoted(source: &str) -> Option<(String, &str)> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::{btree_map, vec};
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -112,7 +138,8 @@ mod tests {
             Time_bucket{Service="idle",le="1"} 0
             Untyped 3
             "#,
-        );
+        )
+        .unwrap();
         let shown = groups.iter().map(|group| {
             let series: Vec<_> =
                 group.series.iter().map(|series| (&series.name, &series.points)).collect();
@@ -127,10 +154,48 @@ mod tests {
         );
     }
 
-    proptest::proptest! {
+    #[test]
+    fn each_limit_may_be_reached_and_is_named_beyond_that() {
+        let labels = |count: usize| {
+            format!("a{{{}}} 1", String::from_iter((0..count).map(|n| format!("l{n}=\"\","))))
+        };
+        let groups = |count: usize| (0..count).map(|n| format!("a{{l=\"{n}\"}} 1\n")).collect();
+        let lines = |count: usize| "a 1\n".repeat(count - 1);
+        for (text, most, what) in [
+            (&labels as &dyn Fn(usize) -> String, MOST_LABELS, "labels on a line"),
+            (&groups, MOST_GROUPS, "sets of labels"),
+            (&lines, MOST_LINES, "lines"),
+        ] {
+            let outcome =
+                |count| parse(&format!("# TYPE a gauge\n{}", text(count))).map(|it| it.is_empty());
+            assert_eq!([outcome(most), outcome(most + 1)], [Ok(false), Err(Excess(most, what))]);
+        }
+    }
+
+    proptest! {
         #[test]
-        fn no_text_makes_it_panic(text in r#"(# TYPE a (counter|histogram)\n)?(a|a_bucket)[{}=",\\ élne0-9.\n]{0,40}"#) {
-            parse(&text);
+        fn a_histogram_reads_back_whatever_its_labels_and_whatever_line_is_before_it(
+            labels in btree_map("[a-k_]{1,4}", r#"[a"\\\n{},=# é]{0,8}"#, 0..4),
+            counts in vec(1..1000u64, 1..6),
+            noise in r#"[b{}=",\\ 0-9]{0,12}"#,
+        ) {
+            let escaped = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            let written: String = labels.iter().map(|(name, it)| format!("{name}=\"{}\",", escaped(it))).collect();
+            let mut text = format!("{noise}\n# TYPE Time histogram\n");
+            for bound in 0..counts.len() {
+                let total: u64 = counts[..=bound].iter().sum();
+                text += &format!("{noise}\nTime_bucket{{{written}le=\"{bound}\"}} {total}\n");
+            }
+            let groups = parse(&text).unwrap();
+            prop_assert_eq!((groups.len(), &groups[0].dimensions), (1, &labels));
+            let points = Vec::from_iter((0..).map(f64::from).zip(counts));
+            prop_assert_eq!(&groups[0].series[0].points, &points);
+        }
+
+        #[test]
+        fn no_text_gives_a_number_that_json_lacks(text in r#"(# TYPE a (counter|histogram)\n)?(a|a_bucket)[{}=",\\ élne0-9.\n]{0,40}"#) {
+            let series = parse(&text).unwrap().into_iter().flat_map(|group| group.series);
+            prop_assert!(series.flat_map(|it| it.points).all(|(value, _)| value.is_finite()));
         }
     }
 }

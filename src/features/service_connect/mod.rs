@@ -218,7 +218,7 @@ impl Feature for ServiceConnect {
             let text = text.map_err(|error| {
                 format!("its Service Connect proxy gave none: {}", with_causes(&*error))
             })?;
-            Ok(metrics::parse(&String::from_utf8_lossy(&text)))
+            Ok(metrics::parse(&String::from_utf8_lossy(&text))?)
         })
     }
 
