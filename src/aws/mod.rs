@@ -15,6 +15,7 @@ mod probe;
 mod roots;
 mod s3;
 mod secrets;
+mod sieve;
 mod ssm;
 mod websocket;
 mod xml;

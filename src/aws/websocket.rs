@@ -13,13 +13,14 @@ use tokio_tungstenite::{WebSocketStream, client_async_with_config, tungstenite};
 use super::Aws;
 use super::access::signature;
 use super::network::Connection;
+use super::sieve::Sieve;
 use crate::base::{clip, version};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// A task definition is at most 64 KiB, so this leaves room for hundreds in one payload.
 const LARGEST_MESSAGE: usize = 16 << 20;
 
-pub type Socket = WebSocketStream<Box<dyn Connection>>;
+pub type Socket = WebSocketStream<Sieve<Box<dyn Connection>>>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
@@ -97,9 +98,8 @@ impl Aws {
             .max_message_size(Some(LARGEST_MESSAGE))
             .max_frame_size(Some(LARGEST_MESSAGE))
             .read_buffer_size(16 << 10);
-        match client_async_with_config(request, self.network.connect(&url.uri).await?, Some(limits))
-            .await
-        {
+        let stream = Sieve::new(self.network.connect(&url.uri).await?, LARGEST_MESSAGE);
+        match client_async_with_config(request, stream, Some(limits)).await {
             Ok((socket, _)) => Ok(socket),
             Err(tungstenite::Error::Http(reply)) => {
                 let body = String::from_utf8_lossy(reply.body().as_deref().unwrap_or_default());

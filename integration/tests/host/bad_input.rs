@@ -64,18 +64,6 @@ fn malformed_frames_and_unknown_messages_are_ignored() {
 }
 
 #[test]
-fn an_oversized_frame_costs_only_the_connection() {
-    survives(|host| {
-        let frame =
-            |size| json!({"type": "Padding", "message": {"text": "x".repeat(size)}}).to_string();
-        host.ecs.send_raw(&frame(4 << 20));
-        host.ecs.heartbeat();
-        assert_eq!(host.ecs.connections(), 1);
-        host.ecs.await_reconnect_after(|| host.ecs.send_raw(&frame(17 << 20)));
-    });
-}
-
-#[test]
 fn dependencies_that_cannot_be_met_are_named() {
     survives(|host| {
         let circular = Task::new("circular")

@@ -46,6 +46,7 @@ mod registration;
 mod restarts;
 mod shared_namespaces;
 mod shutdown;
+mod size_limits;
 mod state;
 mod supervision;
 mod support;

@@ -1,0 +1,251 @@
+//! Drops oversized messages from a websocket's bytes, and passes all others on unchanged.
+//!
+//! The websocket library can only end the connection at such a message. But ECS sends a payload
+//! again on each connection until it is acknowledged, so nothing behind it would ever arrive: no
+//! order to stop, and no fresh credentials.
+
+use std::io::{self, Cursor};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::OpCode;
+
+pub struct Sieve<S> {
+    stream: S,
+    filter: Filter,
+}
+
+impl<S> Sieve<S> {
+    /// `limit` is for a message with the headers of its frames, since those may come without end.
+    pub fn new(stream: S, limit: usize) -> Self {
+        Self { stream, filter: Filter { limit: limit as u64, ..Filter::default() } }
+    }
+}
+
+#[derive(Default)]
+struct Filter {
+    limit: u64,
+    stage: Stage,
+    /// What has come so far of the handshake's reply, or of a frame's header.
+    head: Vec<u8>,
+    /// The frames of an unfinished message, and the size that they have announced.
+    held: BytesMut,
+    size: u64,
+    passed: BytesMut,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Stage {
+    #[default]
+    Handshake,
+    Header,
+    Payload {
+        left: u64,
+        is_data: bool,
+        is_final: bool,
+    },
+    /// After a refusal or a malformed frame. Both are the library's to report.
+    Open,
+}
+
+impl Filter {
+    fn feed(&mut self, mut bytes: &[u8]) {
+        while let Some(&byte) = bytes.first() {
+            let mut taken = 1;
+            match self.stage {
+                Stage::Handshake => self.add_to_handshake(byte),
+                Stage::Header => self.add_to_header(byte),
+                Stage::Payload { left, is_data, is_final } => {
+                    taken = left.min(bytes.len() as u64) as usize;
+                    self.add_to_frame(&bytes[..taken], left - taken as u64, is_data, is_final);
+                }
+                Stage::Open => return self.passed.extend_from_slice(bytes),
+            }
+            bytes = &bytes[taken..];
+        }
+    }
+
+    /// The library limits its length.
+    fn add_to_handshake(&mut self, byte: u8) {
+        self.head.push(byte);
+        self.passed.extend_from_slice(&[byte]);
+        if self.head.ends_with(b"\n\r\n") || self.head.ends_with(b"\n\n") {
+            let is_upgrade = std::mem::take(&mut self.head).starts_with(b"HTTP/1.1 101");
+            self.stage = if is_upgrade { Stage::Header } else { Stage::Open };
+        }
+    }
+
+    fn add_to_header(&mut self, byte: u8) {
+        self.head.push(byte);
+        let parsed = FrameHeader::parse(&mut Cursor::new(&self.head)).transpose();
+        let Some(parsed) = parsed else { return };
+        let head = std::mem::take(&mut self.head);
+        let Ok((FrameHeader { opcode, is_final, .. }, length)) = parsed else {
+            self.stage = Stage::Open;
+            return self.passed.extend_from_slice(&head);
+        };
+        let is_data = matches!(opcode, OpCode::Data(_));
+        if is_data {
+            self.size = self.size.saturating_add(length).saturating_add(head.len() as u64);
+        }
+        self.add_to_frame(&head, length, is_data, is_final);
+    }
+
+    /// `left` is what the frame has after these bytes. Pings may come in the midst of a message.
+    fn add_to_frame(&mut self, bytes: &[u8], left: u64, is_data: bool, is_final: bool) {
+        self.stage =
+            if left == 0 { Stage::Header } else { Stage::Payload { left, is_data, is_final } };
+        if !is_data {
+            return self.passed.extend_from_slice(bytes);
+        }
+        if self.size <= self.limit {
+            self.held.extend_from_slice(bytes);
+        } else {
+            self.held = BytesMut::new();
+        }
+        if left == 0 && is_final {
+            self.passed.unsplit(std::mem::take(&mut self.held));
+            let size = std::mem::take(&mut self.size);
+            if size > self.limit {
+                let limit = self.limit >> 20;
+                tracing::error!(
+                    "Ignored a message of {size} bytes from ECS: the limit is {limit} MiB"
+                );
+            }
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Sieve<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { stream, filter } = &mut *self;
+        while filter.passed.is_empty() {
+            let mut scratch = ReadBuf::new(buffer.initialize_unfilled());
+            ready!(Pin::new(&mut *stream).poll_read(context, &mut scratch))?;
+            if scratch.filled().is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            filter.feed(scratch.filled());
+        }
+        let count = filter.passed.len().min(buffer.remaining());
+        buffer.put_slice(&filter.passed[..count]);
+        filter.passed.advance(count);
+        if filter.passed.is_empty() {
+            // Or it would stay as large as the largest message so far.
+            filter.passed = BytesMut::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Sieve<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    const UPGRADE: &[u8] = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n";
+    const PING: &[u8] = b"\x89\x02hi";
+    const LIMIT: usize = 400;
+
+    /// Reads `chunk` bytes at a time.
+    fn sieved(bytes: &[u8], chunk: usize) -> Vec<u8> {
+        let (mut sieve, mut buffer) = (Sieve::new(bytes, LIMIT), vec![0; chunk]);
+        let mut passed = Vec::new();
+        while let count @ 1.. = sieve.read(&mut buffer).now_or_never().unwrap().unwrap() {
+            passed.extend(&buffer[..count]);
+        }
+        passed
+    }
+
+    /// Its payload looks like the headers of frames.
+    fn frame(is_first: bool, is_final: bool, length: usize) -> Vec<u8> {
+        let start = vec![u8::from(is_first) | u8::from(is_final) << 7];
+        let size = match length {
+            ..126 => vec![length as u8],
+            126..65536 => [&[126][..], &(length as u16).to_be_bytes()].concat(),
+            _ => [&[127][..], &(length as u64).to_be_bytes()].concat(),
+        };
+        [start, size, vec![0x81; length]].concat()
+    }
+
+    #[test]
+    fn a_message_may_just_reach_the_limit() {
+        let [fits, exceeds] = [4, 3].map(|less| frame(true, true, LIMIT - less));
+        assert_eq!(sieved(&[UPGRADE, &exceeds, &fits].concat(), 99), [UPGRADE, &fits].concat());
+    }
+
+    #[test]
+    fn a_refusal_and_a_malformed_frame_reach_the_library() {
+        let large = frame(true, true, 2 * LIMIT);
+        for start in [b"HTTP/1.1 400 Bad Request\r\n\r\n".to_vec(), [UPGRADE, b"\x83\0"].concat()] {
+            let bytes = [start, large.clone()].concat();
+            assert_eq!(sieved(&bytes, 99), bytes);
+        }
+    }
+
+    #[test]
+    fn a_message_without_end_takes_no_more_memory_than_the_limit() {
+        let largest = [&b"\x81\x7f"[..], &u64::MAX.to_be_bytes()].concat();
+        for start in [frame(true, false, 0), largest] {
+            let mut filter = Sieve::new((), LIMIT).filter;
+            filter.feed(&[UPGRADE, &start].concat());
+            for _ in 0..10 * LIMIT {
+                filter.feed(&frame(false, false, 0));
+                assert!(filter.held.len() <= LIMIT && filter.passed == UPGRADE);
+            }
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn all_but_the_oversized_messages_pass_however_they_are_cut_up(
+            messages in vec(vec((prop_oneof![30 => 0..300usize, 1 => 65530..65540usize], any::<bool>()), 1..4), 0..6),
+            chunk in 1..600usize,
+        ) {
+            let (mut sent, mut expected) = (UPGRADE.to_vec(), UPGRADE.to_vec());
+            for fragments in messages {
+                let mut message = Vec::new();
+                for (index, &(length, follows_a_ping)) in fragments.iter().enumerate() {
+                    let ping = if follows_a_ping { PING } else { b"" };
+                    let frame = frame(index == 0, index + 1 == fragments.len(), length);
+                    sent.extend([ping, &frame].concat());
+                    expected.extend(ping);
+                    message.extend(frame);
+                }
+                if message.len() <= LIMIT {
+                    expected.extend(message);
+                }
+            }
+            prop_assert_eq!(sieved(&sent, chunk), expected);
+        }
+    }
+}
