@@ -1,0 +1,9 @@
+//! `ecs.config`, and the JSON forms.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ecsd_fuzz::config(bytes));
+
+libfuzzer_sys::fuzz_mutator!(|buffer: &mut [u8], size: usize, room: usize, seed: u32| {
+    ecsd_fuzz::mutate(buffer, size, room, seed)
+});

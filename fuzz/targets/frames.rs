@@ -1,0 +1,9 @@
+//! Frames from ACS, down to the requests for Docker.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ecsd_fuzz::frames(bytes));
+
+libfuzzer_sys::fuzz_mutator!(|buffer: &mut [u8], size: usize, room: usize, seed: u32| {
+    ecsd_fuzz::mutate(buffer, size, room, seed)
+});
