@@ -100,4 +100,19 @@ mod tests {
             assert_eq!(parse(&record), expected, "{record}");
         }
     }
+
+    proptest::proptest! {
+        /// A task chooses its programs' names, of up to 15 bytes.
+        #[test]
+        fn no_name_of_a_program_lays_the_kill_on_another_cgroup(
+            program in "(,task=|,task_memcg=|,oom_memcg=|,pid=|[;,/a ]){0,4}",
+            full in proptest::option::of("/ecs/[a-f0-9]{4}"),
+            number: u64,
+        ) {
+            let limit = full.as_ref().map_or("global_oom".into(), |it| format!("oom_memcg={it}"));
+            let record = format!("6,{number},99,-;oom-kill:cpuset=c,{limit},task_memcg=/ecs/t/c,task={program},pid=4,uid=0\n");
+            let kill = OomKill { victim_cgroup: "/ecs/t/c".into(), full_cgroup: full, program: Some(program) };
+            proptest::prop_assert_eq!(parse(&record), Some((number, kill)));
+        }
+    }
 }

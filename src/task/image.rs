@@ -78,4 +78,18 @@ mod tests {
         );
         assert_eq!(ImageRef::parse("other/nginx").digest_among(&digests), None);
     }
+
+    proptest::proptest! {
+        #[test]
+        fn a_reference_comes_apart_as_it_was_put_together(
+            repository in r"((host\.example|\[::1\])(:5000)?/)?([a-z][a-z._-]{0,3}/){0,2}[a-z]{1,4}",
+            tag in proptest::option::of("[a-zA-Z0-9_][a-z0-9._-]{0,5}"),
+            digest in proptest::option::of("sha256:[a-f0-9]{8}"),
+        ) {
+            let part = |sign, part: &Option<String>| part.as_ref().map_or(String::new(), |it| format!("{sign}{it}"));
+            let image = format!("{repository}{}{}", part(':', &tag), part('@', &digest));
+            let (tag, digest) = (tag.as_deref().unwrap_or("latest"), digest.as_deref());
+            proptest::prop_assert_eq!(ImageRef::parse(&image), ImageRef { repository: &repository, tag, digest });
+        }
+    }
 }
