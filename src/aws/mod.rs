@@ -17,6 +17,7 @@ mod s3;
 mod secrets;
 mod sieve;
 mod ssm;
+mod upgrade;
 mod websocket;
 mod xml;
 

@@ -29,7 +29,7 @@ impl<S> Sieve<S> {
 struct Filter {
     limit: u64,
     stage: Stage,
-    /// What has come so far of the handshake's reply, or of a frame's header.
+    /// What has come so far of a frame's header.
     head: Vec<u8>,
     /// The frames of an unfinished message, and the size that they have announced.
     held: BytesMut,
@@ -40,14 +40,13 @@ struct Filter {
 #[derive(Clone, Copy, Default)]
 enum Stage {
     #[default]
-    Handshake,
     Header,
     Payload {
         left: u64,
         is_data: bool,
         is_final: bool,
     },
-    /// After a refusal or a malformed frame. Both are the library's to report.
+    /// After a malformed frame, which is the library's to report.
     Open,
 }
 
@@ -56,7 +55,6 @@ impl Filter {
         while let Some(&byte) = bytes.first() {
             let mut taken = 1;
             match self.stage {
-                Stage::Handshake => self.add_to_handshake(byte),
                 Stage::Header => self.add_to_header(byte),
                 Stage::Payload { left, is_data, is_final } => {
                     taken = left.min(bytes.len() as u64) as usize;
@@ -65,16 +63,6 @@ impl Filter {
                 Stage::Open => return self.passed.extend_from_slice(bytes),
             }
             bytes = &bytes[taken..];
-        }
-    }
-
-    /// The library limits its length.
-    fn add_to_handshake(&mut self, byte: u8) {
-        self.head.push(byte);
-        self.passed.extend_from_slice(&[byte]);
-        if self.head.ends_with(b"\n\r\n") || self.head.ends_with(b"\n\n") {
-            let is_upgrade = std::mem::take(&mut self.head).starts_with(b"HTTP/1.1 101");
-            self.stage = if is_upgrade { Stage::Header } else { Stage::Open };
         }
     }
 
@@ -172,7 +160,6 @@ mod tests {
 
     use super::*;
 
-    const UPGRADE: &[u8] = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n";
     const PING: &[u8] = b"\x89\x02hi";
     const LIMIT: usize = 400;
 
@@ -200,16 +187,13 @@ mod tests {
     #[test]
     fn a_message_may_just_reach_the_limit() {
         let [fits, exceeds] = [4, 3].map(|less| frame(true, true, LIMIT - less));
-        assert_eq!(sieved(&[UPGRADE, &exceeds, &fits].concat(), 99), [UPGRADE, &fits].concat());
+        assert_eq!(sieved(&[&exceeds[..], &fits].concat(), 99), fits);
     }
 
     #[test]
-    fn a_refusal_and_a_malformed_frame_reach_the_library() {
-        let large = frame(true, true, 2 * LIMIT);
-        for start in [b"HTTP/1.1 400 Bad Request\r\n\r\n".to_vec(), [UPGRADE, b"\x83\0"].concat()] {
-            let bytes = [start, large.clone()].concat();
-            assert_eq!(sieved(&bytes, 99), bytes);
-        }
+    fn a_malformed_frame_reaches_the_library() {
+        let bytes = [&b"\x83\0"[..], &frame(true, true, 2 * LIMIT)].concat();
+        assert_eq!(sieved(&bytes, 99), bytes);
     }
 
     #[test]
@@ -217,10 +201,10 @@ mod tests {
         let largest = [&b"\x81\x7f"[..], &u64::MAX.to_be_bytes()].concat();
         for start in [frame(true, false, 0), largest] {
             let mut filter = Sieve::new((), LIMIT).filter;
-            filter.feed(&[UPGRADE, &start].concat());
+            filter.feed(&start);
             for _ in 0..10 * LIMIT {
                 filter.feed(&frame(false, false, 0));
-                assert!(filter.held.len() <= LIMIT && filter.passed == UPGRADE);
+                assert!(filter.held.len() <= LIMIT && filter.passed.is_empty());
             }
         }
     }
@@ -231,7 +215,7 @@ mod tests {
             messages in vec(vec((prop_oneof![30 => 0..300usize, 1 => 65530..65540usize], any::<bool>()), 1..4), 0..6),
             chunk in 1..600usize,
         ) {
-            let (mut sent, mut expected) = (UPGRADE.to_vec(), UPGRADE.to_vec());
+            let (mut sent, mut expected) = (Vec::new(), Vec::new());
             for fragments in messages {
                 let mut message = Vec::new();
                 for (index, &(length, follows_a_ping)) in fragments.iter().enumerate() {

@@ -6,21 +6,22 @@ use std::time::Duration;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_ecs::error::BoxError;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningInstructions};
-use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
-use tokio_tungstenite::{WebSocketStream, client_async_with_config, tungstenite};
+use http::header::{HOST, USER_AGENT};
+use http_body_util::Empty;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
 use super::Aws;
 use super::access::signature;
-use super::network::Connection;
 use super::sieve::Sieve;
-use crate::base::{clip, version};
+use super::upgrade::{Stream, upgrade};
+use crate::base::version;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// A task definition is at most 64 KiB, so this leaves room for hundreds in one payload.
 const LARGEST_MESSAGE: usize = 16 << 20;
 
-pub type Socket = WebSocketStream<Sieve<Box<dyn Connection>>>;
+pub type Socket = WebSocketStream<Sieve<Stream>>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
@@ -35,7 +36,9 @@ pub enum ConnectError {
     #[error("refused with {status}: {body}")]
     Refused { status: u16, body: String },
     #[error("the handshake failed")]
-    Handshake(#[source] Box<tungstenite::Error>),
+    Handshake(#[from] hyper::Error),
+    #[error("the answer is not a websocket's")]
+    NoWebSocket,
 }
 
 /// `ws` under a discovered endpoint. It keeps the scheme `http` or `https`, under which it is signed.
@@ -59,7 +62,7 @@ impl WebSocketUrl {
 
 impl Aws {
     pub async fn dial(&self, url: &WebSocketUrl) -> Result<Socket, ConnectError> {
-        let attempt = tokio::time::timeout(DEADLINE, self.upgrade(url)).await;
+        let attempt = tokio::time::timeout(DEADLINE, self.open(url)).await;
         let result =
             attempt.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into()));
         if let Err(ConnectError::Refused { status: 400..=403, .. }) = result {
@@ -86,30 +89,22 @@ impl Aws {
         Ok(format!("{}\r\n{message}", head.into_iter().flatten().collect::<String>()))
     }
 
-    async fn upgrade(&self, url: &WebSocketUrl) -> Result<Socket, ConnectError> {
-        let request = url.text.replacen("http", "ws", 1).into_client_request();
-        let mut request = request.map_err(|error| ConnectError::Handshake(Box::new(error)))?;
-        // The websocket's own headers are not part of the signature.
+    async fn open(&self, url: &WebSocketUrl) -> Result<Socket, ConnectError> {
+        let target = url.uri.path_and_query().map_or("/", |target| target.as_str());
+        let request = http::Request::get(target)
+            .header(HOST, &url.host)
+            .header(USER_AGENT, version::banner());
+        let mut request =
+            request.body(Empty::new()).map_err(|_| ConnectError::BadEndpoint(url.text.clone()))?;
         self.sign(url, &[]).await?.apply_to_request_http1x(&mut request);
-        let banner = version::banner().parse().expect("the banner is plain text");
-        request.headers_mut().insert(http::header::USER_AGENT, banner);
+        let stream = upgrade(self.network.connect(&url.uri).await?, request).await?;
 
         let limits = WebSocketConfig::default()
             .max_message_size(Some(LARGEST_MESSAGE))
             .max_frame_size(Some(LARGEST_MESSAGE))
             .read_buffer_size(16 << 10);
-        let stream = Sieve::new(self.network.connect(&url.uri).await?, LARGEST_MESSAGE);
-        match client_async_with_config(request, stream, Some(limits)).await {
-            Ok((socket, _)) => Ok(socket),
-            Err(tungstenite::Error::Http(reply)) => {
-                let body = String::from_utf8_lossy(reply.body().as_deref().unwrap_or_default());
-                Err(ConnectError::Refused {
-                    status: reply.status().as_u16(),
-                    body: clip(body.trim(), 500).to_owned(),
-                })
-            }
-            Err(error) => Err(ConnectError::Handshake(Box::new(error))),
-        }
+        let stream = Sieve::new(stream, LARGEST_MESSAGE);
+        Ok(WebSocketStream::from_raw_socket(stream, Role::Client, Some(limits)).await)
     }
 
     async fn sign(
