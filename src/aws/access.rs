@@ -18,6 +18,7 @@ use aws_sigv4::http_request::{
 use aws_sigv4::sign::v4::SigningParams;
 
 use super::{AwsError, Http, Imds, InstanceCredentials, Network};
+use crate::base::with_causes;
 use crate::config;
 use crate::task::Credentials;
 
@@ -146,7 +147,8 @@ pub async fn domain_of(region: &str, is_dual_stack: bool) -> Result<String, AwsE
 async fn ecs_url(region: &str, is_dual_stack: bool, is_fips: bool) -> Result<String, AwsError> {
     let params = Params::builder().region(region).use_dual_stack(is_dual_stack).use_fips(is_fips);
     let resolve = async { DefaultResolver::new().resolve_endpoint(&params.build()?).await };
-    let endpoint = resolve.await.map_err(|error| AwsError::Unreachable("The region", error))?;
+    let endpoint =
+        resolve.await.map_err(|error| AwsError::refusal("NoEndpoint", &with_causes(&*error)))?;
     Ok(endpoint.url().to_owned())
 }
 

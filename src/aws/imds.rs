@@ -88,7 +88,7 @@ impl Imds {
             .read_timeout(Duration::from_secs(2));
         let builder = builder
             .endpoint(&self.endpoint)
-            .map_err(|_| ImdsError::Unusable(format!("endpoint at {}", self.endpoint)))?;
+            .map_err(|why| ImdsError::Unusable(format!("endpoint at {} ({why})", self.endpoint)))?;
         Ok(client.insert(builder.build()).clone())
     }
 }

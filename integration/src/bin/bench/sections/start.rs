@@ -56,6 +56,7 @@ pub fn run(options: &Options, report: &mut Report) -> Rig {
     }
     report.note(format!(
         "Start: {repeats} runs, with Docker up, until the request for the websocket arrives. The \
+         agent reaches ECS's API and the websocket over TLS, with a full handshake for each. The \
          floor is a unit whose curl makes one request to IMDS, without TLS."
     ));
     rig
