@@ -91,3 +91,13 @@ fn a_payload_that_comes_on_every_connection_blocks_nothing(host: &Host) {
     assert_eq!(host.ecs.connections(), connections);
     assert!(host.ecs.received("AckRequest").iter().all(|ack| ack["messageId"] != id));
 }
+
+#[test]
+fn a_new_host_waits_for_as_long_as_its_user_data_is_oversized() {
+    let host = Host::builder().start();
+    host.reset_agent();
+    host.ecs.set_user_data(Some(&"#".repeat(4 * MIB + 1)));
+    host.sh("systemctl start --no-block ecs");
+    host.await_status(&["user-data", "larger than 4 MiB"]);
+    host.ecs.await_reconnect_after(|| host.ecs.set_user_data(Some(&"#".repeat(4 * MIB))));
+}
