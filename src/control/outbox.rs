@@ -48,7 +48,6 @@ impl Post for ToEcs {
 
 pub struct Outbox {
     post: Box<dyn Post>,
-
     hub: Hub,
     calls: Semaphore,
     /// One for all tasks, so that an outage is one line in the journal.
@@ -97,8 +96,7 @@ impl Outbox {
         let (task_id, status) = (report.task.id(), report.status.name());
         let (mut backoff, began) = (BACKOFF, Instant::now());
         let is_final = |error: &AwsError| {
-            error.is("InvalidParameterException")
-                || (error.is("ClientException") && began.elapsed() > PATIENCE)
+            error.is_invalid() || (error.is("ClientException") && began.elapsed() > PATIENCE)
         };
         loop {
             let turn = self.calls.acquire().await;

@@ -82,6 +82,7 @@ pub trait Feature: Send + Sync {
     }
 
     /// Runs before any container of the task is made or started, once in each run of the agent.
+    /// It may still be under way at `wind_up`, so mounts belong in `amend` and `before_start`.
     fn prepare<'a>(&'a self, _: &'a Task) -> Hook<'a> {
         done()
     }

@@ -3,6 +3,7 @@
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
+use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
 use super::attach;
@@ -12,16 +13,16 @@ use super::frames::{
 };
 use crate::base::clip;
 use crate::control::attachments::Expect;
-use crate::hub::{Board, Order};
+use crate::hub::{Blame, Hub, Order};
 use crate::store::Store;
-use crate::task::{Assignment, Attachment, Credentials, Role, TaskArn};
+use crate::task::{Assignment, Attachment, Credentials, InvalidArn, Role, TaskArn};
 
 pub type Replies = BoxFuture<'static, Vec<Outbound>>;
 
 pub struct Messages {
     orders: mpsc::UnboundedSender<Order>,
     attachments: mpsc::UnboundedSender<Expect>,
-    board: Board,
+    hub: Hub,
     store: Store,
     /// Payloads and manifests share one sequence. A manifest from before a payload lacks its tasks.
     high_water: Option<i64>,
@@ -33,11 +34,11 @@ impl Messages {
     pub fn new(
         orders: mpsc::UnboundedSender<Order>,
         attachments: mpsc::UnboundedSender<Expect>,
-        board: Board,
+        hub: Hub,
         store: Store,
         manifest_timeline: Option<i64>,
     ) -> Self {
-        Self { orders, attachments, board, store, high_water: manifest_timeline, unverified: None }
+        Self { orders, attachments, hub, store, high_water: manifest_timeline, unverified: None }
     }
 
     pub fn handle(&mut self, message: Inbound) -> Option<Replies> {
@@ -74,7 +75,7 @@ impl Messages {
 
     fn payload(&mut self, Payload { envelope, seq_num, tasks }: Payload) -> Replies {
         self.high_water = self.high_water.max(seq_num);
-        let parsed = tasks.into_iter().flatten().map(Assignment::parse);
+        let parsed = tasks.into_iter().flatten().map(|task| read(&self.hub.blame, task));
         let parsed: Vec<_> = parsed
             .map(|task| {
                 task.inspect_err(|error| tracing::warn!("Ignored a task from ECS: {error}")).ok()
@@ -154,6 +155,7 @@ impl Messages {
         let listed: std::collections::HashSet<_> =
             listed.map(|task| task.task_arn.as_str()).collect();
         let left_out = self
+            .hub
             .board
             .tasks()
             .into_iter()
@@ -205,10 +207,42 @@ impl Messages {
     }
 }
 
+/// Reading a task is already work for it, and is left out for one that keeps crashing the agent.
+fn read(blame: &Blame, task: Value) -> Result<Assignment, InvalidArn> {
+    let arn = Assignment::arn_in(&task)?;
+    match blame.sentence(&arn) {
+        Some(_) => Ok(Assignment::blank(arn)),
+        None => blame.during(&arn, || Assignment::parse(task)),
+    }
+}
+
 fn credentials_ack(message_id: &str, credentials: &Credentials) -> Outbound {
     Outbound::CredentialsAck {
         message_id: message_id.to_owned(),
         credentials_id: credentials.id.expose().to_owned(),
         expiration: credentials.expiration.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_task_is_read_under_suspicion_and_a_sentenced_one_not_at_all() {
+        let suspects = Arc::new(Mutex::new(Vec::new()));
+        let witness = suspects.clone();
+        let strikes = [("guilty".to_owned(), 3), ("suspect".to_owned(), 2)].into();
+        let blame = Blame::new(strikes, move |id| witness.lock().unwrap().push(id.to_owned()));
+        let family_of = |id: &str| {
+            let task = read(&blame, json!({"arn": format!("task/{id}"), "family": "web"}));
+            task.unwrap().definition.unwrap().spec.family
+        };
+        assert_eq!([family_of("guilty"), family_of("suspect")], ["", "web"]);
+        assert_eq!(*suspects.lock().unwrap(), ["suspect", ""]);
     }
 }

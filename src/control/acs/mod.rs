@@ -46,7 +46,7 @@ impl Acs {
     ) {
         let mut pulse = self.hub.pulses.enrol("the ACS connection");
         let mut messages =
-            Messages::new(orders, attachments, self.hub.board.clone(), store, manifest_timeline);
+            Messages::new(orders, attachments, self.hub.clone(), store, manifest_timeline);
         let mut outage =
             Outage::new(&self.hub.status, Topic::Link, "the connection to ECS", BACKOFF);
         let mut has_connected = false;

@@ -92,7 +92,7 @@ impl Assignment {
     /// Fails only without a usable ARN, when there is no task to report the fault on.
     pub fn parse(mut json: Value) -> Result<Self, InvalidArn> {
         drop_nulls(&mut json);
-        let arn = TaskArn::parse(json["arn"].as_str().unwrap_or_default())?;
+        let arn = Self::arn_in(&json)?;
         let wants_stop = json["desiredStatus"] == "STOPPED";
 
         let roles =
@@ -105,6 +105,16 @@ impl Assignment {
             Err(error) => (Vec::new(), Err(error.into())),
         };
         Ok(Self { arn, wants_stop, credentials, definition })
+    }
+
+    pub fn arn_in(json: &Value) -> Result<TaskArn, InvalidArn> {
+        TaskArn::parse(json["arn"].as_str().unwrap_or_default())
+    }
+
+    /// In place of one that is not safe to read.
+    pub fn blank(arn: TaskArn) -> Self {
+        let definition = Ok(Definition::blank(&arn));
+        Self { arn, wants_stop: false, credentials: Vec::new(), definition }
     }
 }
 
