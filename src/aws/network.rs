@@ -26,7 +26,7 @@ pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
 
 pub struct Network {
-    proxy: Option<Matcher>,
+    proxy: Option<Proxy>,
     tls: TlsConnector,
     ahead: Mutex<Option<Ahead>>,
 }
@@ -55,9 +55,7 @@ impl Network {
         .expect("the provider has TLS 1.2 and 1.3")
         .with_root_certificates(roots)
         .with_no_client_auth();
-        let proxy =
-            proxy.map(|proxy| Matcher::builder().all(proxy.url.expose()).no(&proxy.bypass).build());
-        Self { proxy, tls: Arc::new(tls).into(), ahead: Mutex::new(None) }
+        Self { proxy: proxy.cloned(), tls: Arc::new(tls).into(), ahead: Mutex::new(None) }
     }
 
     /// A connection to an `http` or `https` URL's host.
@@ -82,7 +80,13 @@ impl Network {
 
     /// The proxy that takes a request without TLS as it is. All others go through a tunnel.
     pub(super) fn forwarder(&self, url: &Uri) -> Option<Intercept> {
-        self.proxy.as_ref().filter(|_| !is_secure(url))?.intercept(url)
+        self.proxy_for(url).filter(|_| !is_secure(url))
+    }
+
+    fn proxy_for(&self, url: &Uri) -> Option<Intercept> {
+        let proxy = self.proxy.as_ref()?;
+        let exempt = proxy.exemptions_for(port_of(url));
+        Matcher::builder().all(proxy.url.expose()).no(exempt).build().intercept(url)
     }
 
     pub(super) async fn connect_to_proxy(proxy: &Intercept) -> io::Result<Box<dyn Connection>> {
@@ -102,9 +106,9 @@ impl Network {
 
     async fn open(&self, url: &Uri) -> io::Result<Box<dyn Connection>> {
         let host = url.host().unwrap_or_default();
-        let port = url.port_u16().unwrap_or(if is_secure(url) { 443 } else { 80 });
+        let port = port_of(url);
         let target: Uri = format!("http://{host}:{port}").parse().map_err(io::Error::other)?;
-        let tcp = match self.proxy.as_ref().and_then(|proxy| proxy.intercept(&target)) {
+        let tcp = match self.proxy_for(&target) {
             Some(proxy) => {
                 let tunnel = Tunnel::new(proxy.uri().clone(), direct());
                 let mut tunnel =
@@ -124,6 +128,10 @@ impl Network {
 
 fn is_secure(url: &Uri) -> bool {
     url.scheme_str() == Some("https")
+}
+
+fn port_of(url: &Uri) -> u16 {
+    url.port_u16().unwrap_or(if is_secure(url) { 443 } else { 80 })
 }
 
 fn direct() -> HttpConnector {

@@ -48,6 +48,25 @@ pub struct Proxy {
     pub bypass: String,
 }
 
+impl Proxy {
+    /// Those of `bypass` that apply to a port, as plain domains, addresses and networks.
+    pub fn exemptions_for(&self, port: u16) -> String {
+        let plain = |entry: &str| {
+            let (host, only_port) = match entry.rsplit_once(':') {
+                // Without brackets, that may be the last part of an IPv6 address.
+                Some((host, port)) if !host.contains(':') || host.ends_with(']') => {
+                    (host, Some(port))
+                }
+                _ => (entry, None),
+            };
+            let host = host.strip_prefix('*').filter(|rest| rest.starts_with('.')).unwrap_or(host);
+            let applies = only_port.is_none_or(|only| only.parse() == Ok(port));
+            applies.then(|| host.trim_matches(['[', ']']).to_lowercase())
+        };
+        self.bypass.split(',').map(str::trim).filter_map(plain).collect::<Vec<_>>().join(",")
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct StaticKeys {
     pub id: String,
@@ -70,10 +89,8 @@ impl Aws {
                 values::one_of(&[("ipv4", false), ("ipv6", true)]),
             )
             .unwrap_or(facts.has_only_ipv6_routes);
-        let mut profile_keys = ["AWS_PROFILE", "ECS_ALTERNATE_CREDENTIAL_PROFILE"];
-        if is_external {
-            profile_keys.reverse();
-        }
+        let alternate_profile = r.get("ECS_ALTERNATE_CREDENTIAL_PROFILE", values::text);
+        let profile = r.get("AWS_PROFILE", values::text);
         Self {
             region: r.get(keys::REGION, values::region),
             fallback_region: r.get("AWS_REGION", values::region),
@@ -86,7 +103,7 @@ impl Aws {
             ca_bundle: r.get("AWS_CA_BUNDLE", values::host_path),
             proxy: proxy(r),
             keys: static_keys(r),
-            profile: profile_keys.into_iter().find_map(|key| r.get(key, values::text)),
+            profile: alternate_profile.filter(|_| is_external).or(profile),
             config_file: r.get("AWS_CONFIG_FILE", values::host_path),
             credentials_file: r.get("AWS_SHARED_CREDENTIALS_FILE", values::host_path),
             web_identity: web_identity(r),
@@ -123,6 +140,9 @@ fn imds_endpoint(r: &mut Reader) -> Option<String> {
 fn proxy(r: &mut Reader) -> Option<Proxy> {
     const NEVER_PROXIED: &str = "localhost,127.0.0.0/8,::1,169.254.169.254,169.254.170.2";
     let secret_url = |text: &str| {
+        if text.to_lowercase().starts_with("https://") {
+            return Err("a proxy is reached without TLS; write http://host:port".into());
+        }
         url("http")(text)
             .map(|Reading { value, remark }| Reading { value: Secret::new(value), remark })
     };

@@ -102,6 +102,9 @@ fn ports(text: &str) -> Parsed<Vec<u16>> {
 
 fn tcp_ports(text: &str) -> Parsed<Vec<u16>> {
     let reading = ports(text)?;
+    if reading.value.is_empty() {
+        return Err("name at least one port".into());
+    }
     if [INTROSPECTION_PORT, TASK_PORT].iter().all(|port| reading.value.contains(port)) {
         return Ok(reading);
     }

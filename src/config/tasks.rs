@@ -88,7 +88,11 @@ impl Tasks {
                 "30s",
                 not_zero(seconds_at_least(SECOND)),
             ),
-            cleanup_wait: r.get_or("ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION", "3h", at_least(SECOND)),
+            cleanup_wait: r.get_or(
+                "ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION",
+                "3h",
+                not_zero(at_least(SECOND)),
+            ),
             cleanup_jitter: r.get_or(
                 "ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION_JITTER",
                 "0",

@@ -154,7 +154,6 @@ fn other_slips_give_what_was_meant() {
         ("ECS_CONTAINER_STOP_TIMEOUT=90", "ECS_CONTAINER_STOP_TIMEOUT=90s"),
         ("ECS_CONTAINER_STOP_TIMEOUT=2m  # slow drain", "ECS_CONTAINER_STOP_TIMEOUT=2m"),
         ("ECS_CONTAINER_START_TIMEOUT=10s", "ECS_CONTAINER_START_TIMEOUT=45s"),
-        ("ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=0", "ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=1s"),
         ("ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=2d", "ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=48h"),
         ("ECS_RESERVED_MEMORY=512MB", "ECS_RESERVED_MEMORY=512"),
         ("ECS_RESERVED_MEMORY=70 GiB", "ECS_RESERVED_MEMORY=71680"),
@@ -180,7 +179,11 @@ fn a_bad_value_is_a_warning_and_the_default() {
         "ECS_AVAILABLE_LOGGING_DRIVERS=[\"awslogs\"",
         "ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=30",
         "ECS_IMAGE_PULL_TIMEOUT=0",
+        "ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=0",
         "ECS_RESERVED_PORTS=[22,99999]",
+        "ECS_RESERVED_PORTS=[]",
+        "HTTPS_PROXY=https://proxy:3128",
+        "HTTPS_PROXY=http://$PROXY:3128",
         "ECS_CONTAINER_INSTANCE_TAGS={a:b:c}",
         "ECS_TASK_METADATA_RPS_LIMIT=0,5",
         "ECS_CGROUP_CPU_PERIOD=1s",
@@ -188,6 +191,23 @@ fn a_bad_value_is_a_warning_and_the_default() {
     ] {
         assert_repaired(bad, "");
     }
+}
+
+#[test]
+fn a_proxy_and_its_exemptions_are_read_as_go_reads_them() {
+    let text = "HTTP_PROXY=me:pa$s@proxy:3128\nNO_PROXY=*.A.com, b.com:443,c.com:80,[fd00::1]:443,fd00::2,10.0.0.0/8";
+    let proxy = clean(text).aws.proxy.unwrap();
+    assert_eq!(proxy.url.expose(), "http://me:pa$s@proxy:3128");
+    let exempt = proxy.exemptions_for(443);
+    assert!(exempt.starts_with(".a.com,b.com,fd00::1,fd00::2,10.0.0.0/8,localhost,"), "{exempt}");
+}
+
+#[test]
+fn only_an_external_host_takes_the_alternate_profile() {
+    let profile =
+        |text| clean(&format!("ECS_ALTERNATE_CREDENTIAL_PROFILE=fleet\n{text}")).aws.profile;
+    assert_eq!(profile(""), None);
+    assert_eq!(profile("ECS_EXTERNAL=true\nAWS_PROFILE=other").unwrap(), "fleet");
 }
 
 #[test]

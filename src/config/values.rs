@@ -144,8 +144,10 @@ pub fn host_path(text: &str) -> Parsed<PathBuf> {
 pub fn url(scheme: &'static str) -> impl Fn(&str) -> Parsed<String> {
     move |text| {
         let url = if text.contains("://") { text.to_owned() } else { format!("{scheme}://{text}") };
+        // Outside a password, that is a variable which no shell has expanded.
+        let has_variable = url.rsplit('@').next().is_some_and(|place| place.contains('$'));
         match url.parse::<http::Uri>() {
-            Ok(uri) if matches!(uri.scheme_str(), Some("http" | "https")) && !url.contains('$') => {
+            Ok(uri) if matches!(uri.scheme_str(), Some("http" | "https")) && !has_variable => {
                 exact(url)
             }
             _ => Err("write a host name, or an http or https URL".into()),

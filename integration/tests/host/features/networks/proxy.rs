@@ -26,7 +26,7 @@ fn every_call_and_both_websockets_go_through_the_proxy_unless_exempt() {
     assert_direct_only_to(&[], &format!("HTTP_PROXY={PROXY_ADDRESS}\nNO_PROXY={exempt}"));
 
     // As where some services have an endpoint in the VPC.
-    let exempt = format!("{exempt},{},{},.s3.{REGION}.amazonaws.com", names.ssm, names.ec2);
+    let exempt = format!("{exempt},{}:443,{},*.s3.{REGION}.amazonaws.com", names.ssm, names.ec2);
     assert_direct_only_to(
         &[&names.ssm, &names.ec2, &names.s3],
         &format!("HTTPS_PROXY=http://{PROXY_ADDRESS}\nNO_PROXY={exempt}"),
