@@ -12,7 +12,7 @@ pub struct ApiVersion(pub u16, pub u16);
 
 impl ApiVersion {
     /// Older versions lack volumes, which any task may use.
-    const OLDEST_USABLE: Self = Self(1, 21);
+    pub const OLDEST_USABLE: Self = Self(1, 21);
     /// Docker 29.7's.
     pub const NEWEST_KNOWN: Self = Self(1, 55);
 

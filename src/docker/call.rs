@@ -13,9 +13,10 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::AsyncRead;
 use tokio::net::{TcpStream, UnixStream};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec, LinesCodec};
+use tokio_util::either::Either;
 use tokio_util::io::StreamReader;
 
 use super::DockerError;
@@ -102,24 +103,23 @@ impl Call {
     }
 }
 
-trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
+type Connection = Either<UnixStream, TcpStream>;
 
-async fn connect(host: &DockerHost) -> Result<Box<dyn Connection>, DockerError> {
+async fn connect(host: &DockerHost) -> Result<Connection, DockerError> {
     let failed =
         |at: &dyn std::fmt::Display, error| DockerError::transport(format!("{at}: {error}"));
     Ok(match host {
-        DockerHost::Socket(path) => Box::new(
+        DockerHost::Socket(path) => Either::Left(
             UnixStream::connect(path).await.map_err(|error| failed(&path.display(), error))?,
         ),
-        DockerHost::Tcp(address) => {
-            Box::new(TcpStream::connect(address).await.map_err(|error| failed(address, error))?)
-        }
+        DockerHost::Tcp(address) => Either::Right(
+            TcpStream::connect(address).await.map_err(|error| failed(address, error))?,
+        ),
     })
 }
 
 async fn exchange(
-    connection: Box<dyn Connection>,
+    connection: Connection,
     request: Request<Body>,
 ) -> Result<http::Response<Incoming>, DockerError> {
     let handshake = hyper::client::conn::http1::handshake(TokioIo::new(connection));

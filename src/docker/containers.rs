@@ -18,6 +18,8 @@ use crate::task::{ContainerRequest, HealthCheck, Observation, Survivor, TaskArn,
 
 /// How long Docker may take over a stop, beyond the container's own grace.
 const STOP_MARGIN: Duration = Duration::from_mins(2);
+/// A passing fault must not cost a container its exit code.
+const SECOND_OPINION_AFTER: Duration = Duration::from_secs(2);
 
 /// Any container on the host, a task's or not.
 #[derive(Deserialize)]
@@ -65,6 +67,7 @@ pub fn list_all() -> Call {
 
 impl Docker {
     /// `written_for` is the API version of the task's raw objects, which decides some defaults.
+    /// Without one, they are those of the oldest version, as with upstream.
     pub async fn create(
         &self,
         name: &str,
@@ -72,7 +75,7 @@ impl Docker {
         written_for: Option<&str>,
         deadline: Duration,
     ) -> Result<(), DockerError> {
-        let version = written_for.and_then(ApiVersion::parse).unwrap_or(ApiVersion::NEWEST_KNOWN);
+        let version = written_for.and_then(ApiVersion::parse).unwrap_or(ApiVersion::OLDEST_USABLE);
         let call = Call::post("/containers/create").with("name", name).json(request.into_body());
         self.send_as(version, deadline, call).await.map(drop)
     }
@@ -185,8 +188,28 @@ impl Docker {
         self.ask(QUICK, list_all().with("filters", filters)).await
     }
 
+    /// Docker keeps a container whose writable layer is gone, but will never tell of it again. Once
+    /// it has stopped, it counts as absent. It can still be removed.
     async fn inspect(&self, name: &str) -> Result<Option<Container>, DockerError> {
-        if_present(self.ask(QUICK, Call::get(format!("/containers/{name}/json"))).await)
+        let ask = async || {
+            if_present(self.ask(QUICK, Call::get(format!("/containers/{name}/json"))).await)
+        };
+        let error = match ask().await {
+            Err(error) if error.has_status(500) => error,
+            answer => return answer,
+        };
+        let is_it = |listed: &Listed| listed.name == name || listed.id == name;
+        if self.containers().await?.iter().any(|listed| is_it(listed) && listed.is_running) {
+            return Err(error);
+        }
+        tokio::time::sleep(SECOND_OPINION_AFTER).await;
+        match ask().await {
+            Err(error) if error.has_status(500) => {
+                tracing::warn!("Taking the stopped container {name} for lost: {error}");
+                Ok(None)
+            }
+            answer => answer,
+        }
     }
 }
 

@@ -46,6 +46,10 @@ impl DockerError {
 
     /// The body is plain text below API 1.24, and may be anything from a proxy.
     pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Self {
+        // Docker's router tidies up a path with `//` in it, as that of an image written as a URL.
+        if status == StatusCode::MOVED_PERMANENTLY {
+            return Self::Refused { status: 400, message: "invalid reference format".into() };
+        }
         let text = serde_json::from_slice(body)
             .map_or_else(|_| String::from_utf8_lossy(body).into(), |Words { message }| message);
         let message = match text.trim() {

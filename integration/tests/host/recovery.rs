@@ -35,12 +35,13 @@ fn running_tasks_are_adopted_after_a_restart_and_after_kill_9() {
 #[test]
 fn what_happened_while_the_agent_was_away_is_reported_truly() {
     let host = Host::builder().start();
-    let [exited, removed, told_to_stop] = ["exited", "removed", "told-to-stop"].map(Task::idle);
+    let [exited, removed, gutted, told_to_stop] =
+        ["exited", "removed", "gutted", "told-to-stop"].map(Task::idle);
     let half_started = Task::new("half-started")
         .container(Container::idle("setup").optional())
         .container(Container::idle("app").after("setup", "SUCCESS"));
     host.ecs.send(&half_started);
-    for task in [&exited, &removed, &told_to_stop] {
+    for task in [&exited, &removed, &gutted, &told_to_stop] {
         host.ecs.run(task);
     }
     host.await_container(&half_started, "setup");
@@ -50,11 +51,18 @@ fn what_happened_while_the_agent_was_away_is_reported_truly() {
     host.end_container(&exited, "app", 23);
     host.end_container(&half_started, "setup", 0);
     host.sh(&format!("docker rm --force {}", host.container_id(&removed, "app")));
+    host.sh(&format!(
+        "id={}; layer=$(docker inspect --format '{{{{.GraphDriver.Data.UpperDir}}}}' $id)
+        docker stop $id; rm -r ${{layer%/diff}}; ! docker inspect --type container $id",
+        host.container_id(&gutted, "app")
+    ));
     host.ecs.send_stop(&told_to_stop);
     host.kill_agent();
 
     assert_eq!(host.ecs.await_stopped(&exited)["app"].exit_code, Some(23));
-    assert_starts_with(&host.ecs.await_stopped(&removed)["app"].reason, "ContainerVanishedError");
+    for lost in [&removed, &gutted] {
+        assert_starts_with(&host.ecs.await_stopped(lost)["app"].reason, "ContainerVanishedError");
+    }
     assert_eq!(host.ecs.await_stopped(&told_to_stop)["app"].exit_code, Some(0));
     host.ecs.await_running(&half_started);
     assert_eq!(host.containers(&half_started).len(), 2);

@@ -31,11 +31,16 @@ async fn each_call_uses_the_nearest_version_on_offer() {
         stand_in.reply("/create", 201, "{}");
         let docker = stand_in.connect().await.unwrap();
         for (written_for, used) in
-            [(None, for_the_agent), (Some("1.17"), for_1_17), (Some("1.25"), for_1_25)]
+            [(None, for_1_17), (Some("1.17"), for_1_17), (Some("1.25"), for_1_25)]
         {
             docker.create("a", ContainerRequest::default(), written_for, QUICK).await.unwrap();
             assert_eq!(stand_in.last_request().uri, *format!("/v{used}/containers/create?name=a"));
         }
+        docker.stop("a", QUICK).await.unwrap();
+        assert_eq!(
+            stand_in.last_request().uri.path(),
+            format!("/v{for_the_agent}/containers/a/stop")
+        );
         assert!(docker.daemon().has_features_of(17), "ECS would place no task here");
     }
 }
@@ -77,6 +82,25 @@ async fn what_is_already_so_is_no_error_and_a_refusal_keeps_its_words() {
     }
     stand_in.reply("/containers/json", 200, "<html>");
     assert!(docker.containers().await.is_err_and(|error| !error.is_outage()));
+}
+
+#[tokio::test]
+async fn a_container_that_cannot_be_inspected_is_lost_only_once_it_has_stopped() {
+    let (stand_in, docker) = docker_29().await;
+    stand_in.reply("/a/json", 500, "RWLayer is unexpectedly nil");
+    let listing = |state| json!([{"Id": "a", "Names": ["/a"], "State": state}]);
+    stand_in.reply("/containers/json", 200, listing("running"));
+    assert!(docker.observe("a").await.is_err());
+    stand_in.reply("/containers/json", 200, listing("exited"));
+    assert!(docker.survivors("instance").await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn an_image_written_as_a_url_is_not_asked_for_again() {
+    let (stand_in, docker) = docker_29().await;
+    stand_in.reply("//host/a/json", 301, "");
+    let error = docker.registry_digest("https://host/a", None).await.unwrap_err();
+    assert!(error.is_final() && error.to_string().ends_with("invalid reference format"), "{error}");
 }
 
 #[tokio::test]

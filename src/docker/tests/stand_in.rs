@@ -46,9 +46,11 @@ impl StandIn {
         tokio::spawn(async move {
             while let Ok((connection, _)) = listener.accept().await {
                 let state = state.clone();
-                let serve = service_fn(move |request| {
-                    let answer = state.lock().unwrap().answer(request);
-                    async { Ok::<_, Infallible>(answer.into_response()) }
+                let serve = service_fn(move |request: Request<Incoming>| {
+                    let (head, body) = request.into_parts();
+                    let answer = state.lock().unwrap().answer(head);
+                    // To hang up on an upload would now and then cut the answer short.
+                    body.collect().map(|body| body.map(|_| answer.into_response()))
                 });
                 tokio::spawn(
                     http1::Builder::new().serve_connection(TokioIo::new(connection), serve),
@@ -82,9 +84,9 @@ impl StandIn {
 }
 
 impl State {
-    fn answer(&mut self, request: Request<Incoming>) -> Answer {
-        let (path, [oldest, newest]) = (request.uri().path().to_owned(), self.range);
-        self.requests.push(request.into_parts().0);
+    fn answer(&mut self, request: http::request::Parts) -> Answer {
+        let (path, [oldest, newest]) = (request.uri.path().to_owned(), self.range);
+        self.requests.push(request);
         if path == "/version" {
             let versions = json!({"Version": "0", "ApiVersion": newest, "MinAPIVersion": oldest});
             return Answer::Whole(200, versions.to_string());
