@@ -1,6 +1,7 @@
 //! The size of the machine, and its operating system.
 
 use std::fs;
+use std::path::Path;
 
 use jiff::Timestamp;
 use procfs::Current;
@@ -48,6 +49,10 @@ pub fn capacity(
 /// Whether this process runs as root.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+pub fn has_cgroup_v2(root: &Path) -> bool {
+    root.join("cgroup.controllers").exists()
 }
 
 pub fn is_in_fips_mode() -> bool {

@@ -24,7 +24,7 @@ const DIRECTIVES: [(&str, &str); 4] = [
     ),
     ("Install", "WantedBy"),
 ];
-const BUS_NAMES: &str = "ListJobs StartTransientUnit SetUnitProperties StartUnit StopUnit Reload Get \
+const BUS_NAMES: &str = "ListJobs StartTransientUnit SetUnitProperties StartUnit StopUnit ResetFailedUnit Reload Get \
     Unit Service After ActiveState StatusText \
     Manager LoadState FragmentPath UnitFileState NeedDaemonReload ExecStart Environment EnvironmentFiles";
 

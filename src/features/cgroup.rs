@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use super::{Feature, Hook, NEW_PREFIX, Surroundings, done};
 use crate::config::Cgroups;
+use crate::machine;
 use crate::systemd::Manager;
 use crate::task::{ContainerRequest, ContainerSpec, Task, TaskSpec};
 
@@ -35,8 +36,7 @@ pub struct TaskCgroups {
 impl TaskCgroups {
     pub fn detect(host: &Surroundings, docker_uses_systemd: bool) -> Result<Self, CgroupError> {
         let config = host.config.cgroups.clone();
-        let is_v2 = config.root.join("cgroup.controllers").exists();
-        let form = match (is_v2, docker_uses_systemd) {
+        let form = match (machine::has_cgroup_v2(&config.root), docker_uses_systemd) {
             (true, true) => Form::SliceV2,
             (true, false) => return Err(CgroupError::Driver),
             (false, true) => Form::SliceV1,
@@ -91,8 +91,10 @@ impl TaskCgroups {
         let v2 = self.form == Form::SliceV2;
         // The range of shares, 2 to 262144, laid onto that of weights, 1 to 10000, as runc does.
         let weight = |shares| 1 + (shares - 2) * 9_999 / 262_142;
+        // systemd saves whole percents, and at a reload would round down.
+        let quota = |vcpus: f64| ((vcpus * 1e6).round() as u64).next_multiple_of(10_000);
         let limits = [
-            ("CPUQuotaPerSecUSec", spec.vcpus.map(|vcpus| (vcpus * 1e6) as u64)),
+            ("CPUQuotaPerSecUSec", spec.vcpus.map(quota)),
             (
                 "CPUQuotaPeriodUSec",
                 spec.vcpus.filter(|_| v2).map(|_| self.config.cpu_period.as_micros() as u64),

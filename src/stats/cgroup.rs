@@ -71,7 +71,7 @@ pub struct DeviceCount {
 
 impl Hierarchy {
     pub fn at(root: &Path) -> Self {
-        Self { root: root.to_owned(), is_v2: root.join("cgroup.controllers").exists() }
+        Self { root: root.to_owned(), is_v2: crate::machine::has_cgroup_v2(root) }
     }
 
     /// Every container's cgroup, by Docker id. Looking needs neither Docker nor a process id, so it

@@ -109,6 +109,10 @@ impl Manager {
         self.call("Reload", &()).await.map(drop)
     }
 
+    pub(super) async fn reset_failed(&self, name: &str) -> Result<(), BusError> {
+        self.call("ResetFailedUnit", &(name,)).await.map(drop)
+    }
+
     pub async fn stop_unit(&self, name: &str) -> Result<(), BusError> {
         match self.call("StopUnit", &(name, "replace")).await {
             Err(error) if error.is(".NoSuchUnit") => Ok(()),

@@ -16,6 +16,8 @@ pub use sockets::{Inherited, ListenError, Listeners, listen_everywhere};
 pub use unit::{Ordering, Setup};
 
 pub const AGENT: &str = "ecs.service";
+pub const SOCKET: &str = "ecs.socket";
+pub const REGISTERED: &str = "ecs-registered.service";
 pub const SHUTDOWN: &str = "ecs-shutdown.service";
 pub const DOCKER: &str = "docker.service";
 pub const DOCKER_SOCKET: &str = "docker.socket";

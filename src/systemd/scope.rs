@@ -69,6 +69,8 @@ impl Scope<'_> {
             // Units stop in reverse, so at shutdown it outlives the tasks.
             ("Before", vec![SHUTDOWN].into()),
         ];
+        // One that has failed keeps its name. Otherwise there is no such unit, and this is refused.
+        self.systemd.reset_failed(name).await.unwrap_or_default();
         self.systemd.start_transient(name, &properties).await?;
         let moved = async {
             while !fs::read_to_string(format!("/proc/{pid}/cgroup"))

@@ -11,7 +11,7 @@ fn a_task_gets_a_slice_with_its_limits_until_it_is_cleaned_up() {
         .setting("ECS_ENGINE_TASK_CLEANUP_WAIT_DURATION=2s")
         .start();
     let task =
-        Task::new("limited").limits(0.25, 64).container(Container::idle("app").set("memory", 0));
+        Task::new("limited").limits(0.125, 64).container(Container::idle("app").set("memory", 0));
     host.ecs.run(&task);
 
     let slice = format!("ecstasks-{}.slice", task.id());
@@ -32,7 +32,7 @@ fn a_task_gets_a_slice_with_its_limits_until_it_is_cleaned_up() {
     for step in ["true", "systemctl daemon-reload"] {
         assert_eq!(
             host.sh(&format!("{step}; cat {files} | xargs")),
-            format!("25000 100000 {}", 64 << 20)
+            format!("13000 100000 {}", 64 << 20)
         );
     }
 

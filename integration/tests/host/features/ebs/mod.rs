@@ -168,9 +168,15 @@ fn two_larger_copies_of_one_snapshot_serve_one_task(host: &Host) {
 fn a_disk_with_no_serial_number_is_found_by_its_name(host: &Host) {
     let (volume, disk) = (ext4_volume().set("deviceName", "/dev/xvdf"), host.make_disk(SMALL_MIB));
     host.plug_disk(&disk, "xvdf", None);
+    // An earlier format at this name has failed, and systemd has kept its scope.
+    host.sh(r#"id=$(python3 -c 'import uuid; print(uuid.uuid5(uuid.NAMESPACE_URL, "/dev/xvdf").hex)')
+        echo ecs-volume-$id.scope >/run/scope
+        systemd-run --scope --unit=$(cat /run/scope) --property=RuntimeMaxSec=10ms sleep 99 || true"#);
+    host.await_sh("systemctl is-failed $(cat /run/scope)");
     let task = user_of(&volume);
     attach(host, &task, &volume);
     assert_eq!(mounts(host, &disk), [format!("{} ext4", mount_point(&volume))]);
+    host.sh("! systemctl is-failed $(cat /run/scope)");
     // ECS may give up on a task before it has sent it.
     stop_and_assert_unmounted(host, &task, &disk);
 }
