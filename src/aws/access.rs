@@ -112,7 +112,7 @@ impl Aws {
         }
     }
 
-    /// Every call ends here, so that keys of the instance's which AWS rejects are not used again.
+    /// Each call of the SDK's ends here.
     pub(super) async fn checked<T, E>(
         &self,
         service: &'static str,
@@ -128,6 +128,7 @@ impl Aws {
         }
     }
 
+    /// Keys of the instance's that AWS rejects are fetched anew.
     pub(super) async fn noted(&self, signer: &Signer, error: AwsError) -> AwsError {
         if matches!(signer, Signer::Instance) && error.rejects_credentials() {
             self.credentials.invalidate().await;

@@ -29,6 +29,12 @@ impl AwsError {
                 request_id: reply.headers().get("x-amzn-requestid").map(str::to_owned),
             },
             // A balancer or a proxy has answered, and the SDK's own words would not say how.
+            (None, Some(reply)) if matches!(reply.status().as_u16(), 429 | 503) => Self::Refused {
+                status: reply.status().as_u16(),
+                code: format!("HTTP {}", reply.status()),
+                message: "it is overloaded".into(),
+                request_id: None,
+            },
             (None, Some(reply)) if !reply.status().is_success() => {
                 Self::Unreachable(service, format!("the answer was HTTP {}", reply.status()).into())
             }
@@ -139,6 +145,7 @@ mod tests {
 
     #[test]
     fn an_answer_without_a_code_is_told_by_its_status() {
+        assert!(answer(429, None).is_overload() && answer(503, None).is_overload());
         let error = answer(502, None);
         assert!(error.may_pass());
         assert_eq!(with_causes(&error), "ECS could not be asked: the answer was HTTP 502");

@@ -94,9 +94,11 @@ impl Outbox {
 
     async fn deliver(&self, Outgoing { id, report }: Outgoing) -> TaskArn {
         let (task_id, status) = (report.task.id(), report.status.name());
-        let (mut backoff, began) = (BACKOFF, Instant::now());
-        let is_final = |error: &AwsError| {
-            error.is_invalid() || (error.is("ClientException") && began.elapsed() > PATIENCE)
+        let (mut backoff, mut first_refused) = (BACKOFF, None);
+        let mut is_final = |error: &AwsError| {
+            error.is_invalid()
+                || (error.is("ClientException")
+                    && first_refused.get_or_insert_with(Instant::now).elapsed() > PATIENCE)
         };
         loop {
             let turn = self.calls.acquire().await;
@@ -119,5 +121,45 @@ impl Outbox {
         self.hub.disk_outage().wait_out(|| self.post.strike_off(id)).await;
         self.hub.metrics.outbox_depth.dec();
         report.task
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::task::ReportedStatus;
+
+    /// Away for an hour, and refusing from then on.
+    struct Grudging(Instant);
+
+    #[async_trait]
+    impl Post for Grudging {
+        async fn submit(&self, _: &Report) -> Result<(), AwsError> {
+            let is_back = self.0.elapsed() > Duration::from_hours(1);
+            let code = if is_back { "ClientException" } else { "ServerException" }.into();
+            Err(AwsError::Refused { status: 400, code, message: String::new(), request_id: None })
+        }
+
+        async fn strike_off(&self, _: i64) -> Result<(), StoreError> {
+            Ok(())
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_does_not_use_up_the_patience_with_refusals() {
+        let report = Report {
+            task: TaskArn::parse("task/a").unwrap(),
+            status: ReportedStatus::Stopped,
+            reason: None,
+            containers: Vec::new(),
+            agents: Vec::new(),
+            pull_started_at: None,
+            pull_stopped_at: None,
+            execution_stopped_at: None,
+        };
+        let began = Instant::now();
+        let outbox = Outbox::through(Box::new(Grudging(began)), Hub::default());
+        outbox.deliver(Outgoing { id: 1, report }).await;
+        assert!((70..73).contains(&(began.elapsed().as_secs() / 60)), "{:?}", began.elapsed());
     }
 }

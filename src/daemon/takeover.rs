@@ -12,7 +12,7 @@ use crate::base::with_causes;
 use crate::config::DockerHost;
 use crate::docker::{Docker, DockerError, Listed};
 use crate::features::{FeatureError, Features};
-use crate::hub::{Hub, Outage, Topic};
+use crate::hub::Hub;
 use crate::store::{Change, Store};
 use crate::systemd::Manager;
 use crate::task::{ImageUse, Status, Task};
@@ -43,11 +43,11 @@ impl Adoption {
     /// Upstream saves a container only after Docker has made it, so Docker may know of more.
     /// Returns all of the host's.
     pub async fn find_containers(&self, tasks: &mut [Task]) -> Vec<Listed> {
-        let listed = self.waiting_for_docker().wait_out(|| self.docker.containers()).await;
+        let listed = self.hub.docker_outage().wait_out(|| self.docker.containers()).await;
         for task in tasks.iter_mut().filter(|task| task.status < Status::Stopped) {
             for index in 0..task.containers.len() {
                 let Some(name) = container_for(task, index, &listed) else { continue };
-                let seen = self.waiting_for_docker().wait_out(|| self.docker.observe(name)).await;
+                let seen = self.hub.docker_outage().wait_out(|| self.docker.observe(name)).await;
                 if let Some(seen) = seen {
                     task.recognise(index, name, seen);
                 }
@@ -94,10 +94,6 @@ impl Adoption {
             Err(error) if error.has_status(409) => Ok(()),
             result => result.inspect(|()| tracing::info!("Removed upstream's container {name}")),
         }
-    }
-
-    fn waiting_for_docker(&self) -> Outage {
-        Outage::new(&self.hub.status, Topic::Docker, "Docker", Outage::NEARBY)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::task::{Definition, Task};
 
 /// Returns the blank task, and the definition to store for it.
 pub async fn run(context: &Context, task: &Task) -> (Task, String) {
-    context.docker_outage().wait_out(|| remove_containers(context, task)).await;
+    context.hub.docker_outage().wait_out(|| remove_containers(context, task)).await;
     context.hub.board.remove(&task.spec.arn);
     let Definition { spec, json } = Definition::blank(&task.spec.arn);
     let mut blank = Task::new(spec);
@@ -25,7 +25,14 @@ async fn remove_containers(context: &Context, task: &Task) -> Result<(), DockerE
     for (spec, container) in task.each_container().filter(|_| task.admitted) {
         let grace = spec.stop_timeout.unwrap_or(context.config.stop_timeout);
         context.docker.stop(&container.docker_name, grace).await?;
-        context.docker.remove(&container.docker_name).await?;
+        match context.docker.remove(&container.docker_name).await {
+            // It has stopped, and ECS must hear of that.
+            Err(error @ DockerError::Refused { .. }) => {
+                let (task_id, name) = (task.spec.arn.id(), &container.docker_name);
+                tracing::warn!(task_id, "Leaving {name} behind: {error}");
+            }
+            removed => removed?,
+        }
     }
     Ok(())
 }

@@ -35,7 +35,7 @@ use self::presence::{News, Presence};
 use self::room::Room;
 use crate::config;
 use crate::features::Features;
-use crate::hub::{Hub, Order, Outage, Sentence, Topic};
+use crate::hub::{Hub, Order, Sentence};
 use crate::identity::Identity;
 use crate::store::Outgoing;
 use crate::task::{self, Assignment, Capacity, Credentials, OomKill, Role, Status, Task, TaskArn};
@@ -63,12 +63,6 @@ pub struct Parts {
     pub vault: Vault,
     pub hub: Hub,
     pub outbox: mpsc::UnboundedSender<Outgoing>,
-}
-
-impl Parts {
-    fn docker_outage(&self) -> Outage {
-        Outage::new(&self.hub.status, Topic::Docker, "Docker", Outage::NEARBY)
-    }
 }
 
 /// What the engine shares with its drivers.
@@ -105,7 +99,9 @@ impl Engine {
         let mut tasks: Vec<_> = saved.into_iter().map(|task| (task, None)).collect();
         if recover {
             let survivors = || context.docker.survivors(&context.identity.instance_arn);
-            for (found, json) in task::recover(context.docker_outage().wait_out(survivors).await) {
+            for (found, json) in
+                task::recover(context.hub.docker_outage().wait_out(survivors).await)
+            {
                 if tasks.iter().all(|(known, _)| known.spec.arn != found.spec.arn) {
                     tasks.push((found, Some(json)));
                 }

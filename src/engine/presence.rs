@@ -29,7 +29,7 @@ impl Presence {
         let presence = Self::default();
         let Self { is_away, returned } = presence.clone();
         let (tell, news) = mpsc::unbounded_channel();
-        let (docker, mut outage) = (parts.docker.clone(), parts.docker_outage());
+        let (docker, mut outage) = (parts.docker.clone(), parts.hub.docker_outage());
         let mut pulse = parts.hub.pulses.enrol("the Docker event reader");
         let mut events = docker.events();
         tokio::spawn(async move {

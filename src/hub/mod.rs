@@ -30,6 +30,8 @@ pub struct Hub {
     pub metrics: Metrics,
     /// ECS no longer knows this instance, and takes no telemetry from it.
     pub is_deregistered: watch::Sender<bool>,
+    /// The connection for tasks is open, but will be replaced unless ECS speaks soon.
+    pub is_acs_silent: watch::Sender<bool>,
     /// While user data may yet mount their volumes or restart Docker, tasks do not start.
     pub tasks_are_held: watch::Sender<bool>,
     /// Setting the rules takes as long as the rest of start-up, so only what needs them waits.
@@ -54,6 +56,10 @@ pub async fn until(flag: &watch::Sender<bool>, wanted: bool) {
 impl Hub {
     pub async fn until_firewall(&self) {
         until(&self.firewall_was_tried, true).await;
+    }
+
+    pub fn docker_outage(&self) -> Outage {
+        Outage::new(&self.status, Topic::Docker, "Docker", Outage::NEARBY)
     }
 
     /// For a write to the state file that must not be lost.

@@ -336,7 +336,9 @@ impl Containers for Line {
                 world.tell(format_args!("{place} is removed"));
                 world[place].existence = Existence::Removed;
             }
-            Ok(())
+            // As for a busy device, time after time.
+            let is_stuck = rules::is_abandoned(world, place.task) && place.task.is_multiple_of(2);
+            if is_stuck { refusal(500) } else { Ok(()) }
         })
         .await
     }

@@ -211,6 +211,6 @@ fn is_due_a_restart(container: &Container) -> bool {
     container.script.has_restart_policy && code != 0 && ran_for.as_secs() >= 1
 }
 
-fn is_abandoned(world: &World, task: usize) -> bool {
+pub fn is_abandoned(world: &World, task: usize) -> bool {
     world.agent.strikes.get(world.tasks[task].spec.arn.id()) == Some(&MOST_STRIKES)
 }
