@@ -115,12 +115,15 @@ impl Daemon {
             loops: &mut self.loops,
         };
         let joined = join.run(settings, contents);
-        if is_early {
-            gate.join_early(joined, &config, &hub).await?;
-            return Ok(inherited);
-        }
+        let life = async {
+            if is_early {
+                return gate.join_early(joined, &config, &hub).await;
+            }
+            joined.await?;
+            std::future::pending().await
+        };
         tokio::select! {
-            Err(fatal) = joined => Err(fatal),
+            ended = life => ended.map(|()| inherited),
             () = store.until_damaged() => Ok(inherited),
         }
     }

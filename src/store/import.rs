@@ -1,6 +1,7 @@
 //! Putting our own file in the place of upstream's.
 
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -30,7 +31,11 @@ pub fn run(directory: &Path) -> Result<Import, StoreError> {
         TryLockError::Error(error) => StoreError::io(path)(error),
     })?;
     let now = Timestamp::now();
-    let mut state = match upstream::read(&original, now).map_err(StoreError::io(path))? {
+    let reading = upstream::read(&original, now).map_err(|why| match why.kind() {
+        ErrorKind::FileTooLarge => StoreError::TooLarge { path: path.to_owned(), why },
+        _ => StoreError::io(path)(why),
+    });
+    let mut state = match reading? {
         Reading::Foreign => return Ok(Import::NotUpstreams),
         Reading::Damaged(damage) => return Ok(Import::Damaged(damage)),
         Reading::State(state) => state,

@@ -42,6 +42,8 @@ pub enum StoreError {
     IdentityLost(PathBuf),
     #[error("{} is upstream's or damaged; the agent sees to that when it starts", .0.display())]
     NotOurs(PathBuf),
+    #[error("{} is upstream's, and {why}; stop its tasks' containers and delete it, to register anew", path.display())]
+    TooLarge { path: PathBuf, why: io::Error },
     #[error("{} is locked, so upstream's agent is still running; stop it", .0.display())]
     InUse(PathBuf),
     #[error("the state file has been closed")]
@@ -51,7 +53,7 @@ pub enum StoreError {
 impl StoreError {
     /// Whether only an operator can mend it. The file has then not been touched.
     pub fn is_final(&self) -> bool {
-        matches!(self, Self::Newer { .. } | Self::IdentityLost(_))
+        matches!(self, Self::Newer { .. } | Self::IdentityLost(_) | Self::TooLarge { .. })
     }
 
     fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {

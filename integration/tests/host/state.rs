@@ -3,6 +3,7 @@
 use ecsd_lab::sim::{REGISTER, SUBMIT_TASK};
 use ecsd_lab::{Fault, Host, Role, Task, wait};
 
+use crate::cloud_init::{Ordering, assert_boots_into, await_pause, resume, with_script};
 use crate::support::*;
 
 const DATA: &str = "/var/lib/ecs/data";
@@ -94,17 +95,35 @@ fn an_unreadable_report_is_made_again(host: &Host) {
     assert_eq!(host.ecs.await_stopped(&task)["app"].exit_code, Some(9));
 }
 
+fn damage_in_use(host: &Host) {
+    // Another program's write empties the agent's cache, as time would.
+    let evict = "INSERT INTO pulled_images VALUES ('a'); PRAGMA wal_checkpoint(RESTART)";
+    in_data(host, &format!("sqlite3 -cmd '.timeout 9000' agent.db \"{evict}\""));
+    in_data(host, "dd if=/dev/urandom of=agent.db bs=4k seek=1 count=12 conv=notrunc");
+}
+
 fn damage_in_use_is_mended_without_an_operator(host: &Host) {
     assert_adopts_after(host, |_| {
         let pid = host.unit("MainPID");
-        // Another program's write empties the agent's cache, as time would.
-        let evict = "INSERT INTO pulled_images VALUES ('a'); PRAGMA wal_checkpoint(RESTART)";
-        in_data(host, &format!("sqlite3 -cmd '.timeout 9000' agent.db \"{evict}\""));
-        in_data(host, "dd if=/dev/urandom of=agent.db bs=4k seek=1 count=12 conv=notrunc");
+        damage_in_use(host);
         host.ecs.await_reconnect_after(|| prove_agent_works(host));
         host.await_journal(&["agent.db has been damaged"]);
         assert_eq!(host.unit("MainPID"), pid);
     });
+}
+
+#[test]
+fn damage_is_mended_while_user_data_still_runs() {
+    let host = with_script(Ordering::AmazonLinux, "ecsd wait\npause last")
+        .setting("ECS_CLUSTER=lab")
+        .boot();
+    await_pause(&host, "last");
+    host.await_ready();
+    damage_in_use(&host);
+    host.ecs.await_reconnect_after(|| drop(host.ecs.send(&Task::idle("early"))));
+    host.await_journal(&["agent.db has been damaged"]);
+    resume(&host, "last");
+    assert_boots_into(&host, "lab");
 }
 
 #[test]

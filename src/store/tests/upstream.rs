@@ -1,5 +1,5 @@
 use super::*;
-use crate::upstream::tests::{INSTANCE, SECRET, Sample};
+use crate::upstream::tests::{INSTANCE, SECRET, Sample, with_large_leaves};
 
 fn left_by_upstream(bytes: &[u8]) -> TempDir {
     let directory = tempdir().unwrap();
@@ -60,4 +60,12 @@ fn a_truncated_file_of_upstreams_is_set_aside() {
     assert_eq!((contents.identity, contents.takeover), (None, Some(Takeover::default())));
     let aside = files(&directory).into_iter().find(|name| name.contains("damaged")).unwrap();
     assert!(fs::read(directory.path().join(aside)).unwrap() == bytes);
+}
+
+#[test]
+fn an_oversized_file_of_upstreams_is_refused_for_good_and_left_alone() {
+    let directory = left_by_upstream(&with_large_leaves(5));
+    let error = Store::open(directory.path()).err().unwrap();
+    assert!(error.is_final() && error.to_string().contains("more than 256 MiB"), "{error}");
+    assert_eq!(files(&directory), ["agent.db"]);
 }

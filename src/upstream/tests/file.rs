@@ -82,26 +82,28 @@ fn a_file_is_told_to_be_foreign_or_damaged() {
     assert!(matches!(reading(&nameless.bytes()), Reading::Damaged(_)));
 }
 
+/// Pages 3 to 11 are leaves, under the branches 12 to 14. Each branch is led to far larger ones.
+pub fn with_large_leaves(count: usize) -> Vec<u8> {
+    const NODE: usize = 60 << 20;
+    let records = (0..27).map(|number| (format!("{number:02}"), vec![0; 100])).collect();
+    let small = writer::write(&[("tasks".to_owned(), records)].into(), PAGE);
+    let mut bytes = vec![0; small.len() + count * NODE];
+    bytes[..small.len()].copy_from_slice(&small);
+    for leaf in 0..count {
+        let (at, overflow) = (small.len() + leaf * NODE, (NODE / PAGE - 1) as u32);
+        let page = ((at / PAGE) as u64).to_le_bytes();
+        bytes[(12 + leaf / 3) * PAGE + 16 * (leaf % 3) + 24..][..8].copy_from_slice(&page);
+        let header = [&page[..], &[2, 0, 0, 0], &overflow.to_le_bytes()].concat();
+        bytes[at..][..16].copy_from_slice(&header);
+    }
+    bytes
+}
+
 #[test]
 fn a_file_beyond_the_limit_is_an_error_and_not_damage() {
-    const NODE: usize = 60 << 20;
-    // Pages 3 to 11 are leaves, under the branches 12 to 14. Each branch is led to far larger ones.
-    let with_large_leaves = |count: usize| {
-        let records = (0..27).map(|number| (format!("{number:02}"), vec![0; 100])).collect();
-        let small = writer::write(&[("tasks".to_owned(), records)].into(), PAGE);
-        let mut bytes = vec![0; small.len() + count * NODE];
-        bytes[..small.len()].copy_from_slice(&small);
-        for leaf in 0..count {
-            let (at, overflow) = (small.len() + leaf * NODE, (NODE / PAGE - 1) as u32);
-            let page = ((at / PAGE) as u64).to_le_bytes();
-            bytes[(12 + leaf / 3) * PAGE + 16 * (leaf % 3) + 24..][..8].copy_from_slice(&page);
-            let header = [&page[..], &[2, 0, 0, 0], &overflow.to_le_bytes()].concat();
-            bytes[at..][..16].copy_from_slice(&header);
-        }
-        bolt::read(Cursor::new(bytes))
-    };
-    assert_eq!(with_large_leaves(4).unwrap().unwrap().damage, []);
-    assert_eq!(with_large_leaves(5).unwrap_err().to_string(), "its records take more than 256 MiB");
+    let read = |count| bolt::read(Cursor::new(with_large_leaves(count)));
+    assert_eq!(read(4).unwrap().unwrap().damage, []);
+    assert_eq!(read(5).unwrap_err().to_string(), "its records take more than 256 MiB");
 }
 
 #[test]

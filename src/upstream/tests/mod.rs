@@ -3,6 +3,7 @@
 mod file;
 mod tasks;
 
+pub use self::file::with_large_leaves;
 use std::io::Cursor;
 
 use serde_json::{Value, json};
