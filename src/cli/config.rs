@@ -61,7 +61,12 @@ async fn check(file: Option<&Path>, json: bool) -> Exit {
             }
         },
     };
-    let mut problems = [Config::read(&sources).1, sources.overridden()].concat();
+    // A file by itself may be meant for another host.
+    let found = match file {
+        None => daemon::Settings::of(sources.clone()).problems,
+        Some(_) => Config::read(&sources).1,
+    };
+    let mut problems = [found, sources.overridden()].concat();
     problems.sort_by(|a, b| a.origin.cmp(&b.origin));
     let warnings = problems.iter().filter(|problem| problem.severity == Severity::Warning).count();
     let errors = problems.len() - warnings;

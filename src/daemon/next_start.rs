@@ -2,7 +2,6 @@
 //!
 //! The caller's own variables, such as a proxy, never reach the agent, and so do not count.
 
-use std::fs;
 use std::io::ErrorKind;
 
 use super::{adopted_sources, placement};
@@ -32,7 +31,7 @@ impl NextStart {
             assignments.map(|(key, value)| (key.into(), value.into())).collect();
         let mut private_files = Vec::new();
         for path in environment.files {
-            match fs::read(&path) {
+            match config::read_file(path.as_ref()) {
                 Ok(bytes) => variables.extend(config::variables_in(&bytes)),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     private_files.push(path)

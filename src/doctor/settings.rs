@@ -1,11 +1,10 @@
 //! The settings as the agent would read them now.
 
-use std::fs::{self, File};
-use std::io;
+use std::{fs, io};
 
 use super::finding::{Check, Finding};
 use super::{THEN_RESTART, is_root};
-use crate::config::{Cluster, Problem, Severity};
+use crate::config::{self, Cluster, Problem, Severity};
 use crate::daemon::Settings;
 use crate::daemon::next_start::NextStart;
 use crate::systemd::Manager;
@@ -25,7 +24,7 @@ pub async fn read(systemd: &Manager) -> Result<Settings, Finding> {
     let is_whole_file = |problem: &&Problem| problem.origin.line.is_none();
     let fatal = settings.problems.iter().filter(|problem| problem.severity == Severity::Fatal);
     for path in fatal.filter(is_whole_file).map(|problem| &problem.origin.source) {
-        match File::open(path).map_err(|error| error.kind()) {
+        match config::read_file(path.as_ref()).map_err(|error| error.kind()) {
             Err(io::ErrorKind::PermissionDenied) if !is_root() => return Err(only_for_root(path)),
             // A link to a disk that is not mounted, say. It may hold the endpoints.
             Err(_) if fs::symlink_metadata(path).is_ok() => return Err(judge(&settings).finding),

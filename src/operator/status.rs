@@ -82,7 +82,8 @@ impl StatusReport {
         );
         let (identity, acs, mut notices) =
             (hub.board.identity(), Link::of(&hub.metrics.acs), hub.status.parts());
-        let phase = match (acs.connected, hub.board.is_registered()) {
+        let is_heard = acs.connected && !*hub.is_acs_silent.borrow();
+        let phase = match (is_heard, hub.board.is_registered()) {
             _ if *hub.is_deregistered.borrow() => Phase::Deregistered,
             (true, _) => Phase::Active,
             (_, true) => Phase::Connecting,
@@ -92,8 +93,7 @@ impl StatusReport {
             }
             _ => Phase::Registering,
         };
-        notices
-            .retain(|&topic, _| topic != Topic::Tasks && (topic != Topic::Link || !acs.connected));
+        notices.retain(|&topic, _| topic != Topic::Tasks && (topic != Topic::Link || !is_heard));
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             phase,

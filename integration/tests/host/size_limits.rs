@@ -77,8 +77,17 @@ fn settings_give_way_to_the_last_good_ones(host: &Host, role: &Role) {
         host.await_status(&["last good", FILE, cause]);
         assert_eq!(credentials_by_id(host, role), served(role));
         assert_contains(&host.sh("ecsd config check || true"), cause);
+        assert_contains(&host.sh("ecsd doctor || true"), cause);
     }
     host.sh(&format!("mv {FILE}.good {FILE}"));
+
+    let drop_in = "/run/systemd/system/ecs.service.d";
+    host.sh(&format!(
+        "mkdir -p {drop_in}; mkfifo /run/pipe
+        printf '[Service]\\nEnvironmentFile=-/run/pipe\\n' >{drop_in}/pipe.conf; systemctl daemon-reload
+        timeout 60 ecsd config check
+        rm {drop_in}/pipe.conf; systemctl daemon-reload"
+    ));
 }
 
 fn a_payload_that_comes_on_every_connection_blocks_nothing(host: &Host) {

@@ -64,6 +64,7 @@ fn silent_connections_are_replaced_and_that_to_acs_shows_in_the_status() {
     wait::slow_value(minute, "the status to say so", || host.unit("StatusText").find("silent"));
     assert!(Timestamp::now().duration_since(last_message_at).as_secs() >= 59);
     assert_eq!(host.ecs.connections(), 1);
+    assert_contains(&host.sh("! ecsd status"), "silent");
 
     wait::slow_value(minute, "a new connection", || (host.ecs.connections() > 1).then_some(()));
     let silence = last(ACS_CONNECT).duration_since(last_message_at);

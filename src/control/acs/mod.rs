@@ -121,6 +121,7 @@ impl Acs {
     }
 
     fn show_silence(&self, is_silent: bool) {
+        self.hub.is_acs_silent.send_replace(is_silent);
         let link = if is_silent { "but ECS has been silent for a minute" } else { "connected" };
         self.hub
             .status

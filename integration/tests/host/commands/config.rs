@@ -44,6 +44,9 @@ fn config_show_names_every_source_and_hides_secrets() {
         &["/etc/ecs/ecs.config:2: warning", "0 errors, 1 warning"],
     );
 
+    host.write_config("ECS_CLUSTER=lab\nECS_RESERVED_MEMORY=9000000");
+    assert_says(&host, "ecsd config check", 1, &["ecs.config:2: fatal", "the host has only"]);
+
     host.write_config("ECS_CLUSTER=${name}\nECS_LOGLEVEL=loud");
     assert_says(
         &host,

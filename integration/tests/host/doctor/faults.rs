@@ -220,7 +220,9 @@ fn disk(host: &Host) {
 
     host.sh("systemctl stop ecs; mount -o remount,ro /disk; systemctl start ecs");
     await_failure(host, "disk", "/disk/ecs is read-only", "`-o rw`");
-    host.ecs.await_reconnect_after(|| host.sh("mount -o remount,rw /disk"));
+    host.sh("mount -o remount,rw /disk");
+    host.await_sh("! systemctl status ecs | grep -i 'disk'");
+    prove_agent_works(host);
 }
 
 fn firewall(host: &Host) {
