@@ -74,3 +74,24 @@ fn a_host_with_live_tasks_stays_in_its_cluster_and_moves_once_they_are_gone() {
     host.restart_agent();
     assert_eq!(host.ecs.active_clusters(), ["other"]);
 }
+
+#[test]
+fn a_deregistered_host_with_no_tasks_joins_another_cluster_but_not_its_own_again() {
+    let host = Host::builder().start();
+    let first_arn = host.ecs.instance_arn();
+    host.ecs.deregister();
+    host.await_status(&["was deregistered"]);
+
+    host.sh("systemctl restart ecs || true");
+    assert_eq!(host.await_agent_failure(), 5);
+    host.await_journal(&["is inactive", "delete agent.db"]);
+
+    host.write_config("ECS_CLUSTER=other");
+    host.sh("systemctl reset-failed ecs");
+    host.restart_agent();
+    host.await_journal(&["Cannot deregister", &first_arn]);
+    assert_eq!(host.ecs.registered_clusters(), ["lab", "other"]);
+    assert_eq!(host.ecs.active_clusters(), ["other"]);
+    host.sh("ls /var/lib/ecs/data/agent.db.old-*");
+    prove_agent_works(&host);
+}

@@ -3,6 +3,7 @@
 use ecsd_lab::sim::Status;
 use ecsd_lab::{Container, Host, Task};
 
+use crate::commands::await_json;
 use crate::support::*;
 
 #[test]
@@ -104,4 +105,24 @@ fn a_task_can_be_stopped_while_a_container_waits() {
     // The setup exits 0 when it is told to stop, which must not count as the go-ahead.
     assert_eq!(host.ecs.stop(&task)["setup"].exit_code, Some(0));
     assert_eq!(host.containers(&task).len(), 1);
+}
+
+#[test]
+fn a_wait_for_health_that_never_comes_is_shown_and_ends_with_what_the_check_said() {
+    const OUTPUT: &str = "no route to the database";
+    let host = Host::builder().start();
+    let sick = Container::idle("database").health_check(&format!("echo {OUTPUT}; exit 1"));
+    let task = Task::new("stuck")
+        .container(sick.set("startTimeout", 20))
+        .container(Container::idle("app").after("database", "HEALTHY"));
+    host.ecs.send(&task);
+    await_json(&host, &format!("explain {}", task.id()), |account| {
+        account["waiting_for"][0] == "container database to become healthy, before app can start"
+    });
+
+    let stopped = host.ecs.await_stopped(&task);
+    assert_eq!(stopped["app"].exit_code, Some(143));
+    for part in ["container database to become healthy", OUTPUT] {
+        assert_contains(&stopped["app"].reason, part);
+    }
 }
