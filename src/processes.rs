@@ -80,7 +80,7 @@ pub fn uptime() -> Duration {
 }
 
 /// When PID 1 began.
-pub fn booted_at() -> SystemTime {
+pub fn init_began_at() -> SystemTime {
     let ticks =
         process::Process::new(1).and_then(|init| init.stat()).map_or(0, |stat| stat.starttime);
     SystemTime::now()

@@ -173,7 +173,7 @@ fn jobs_by_files() -> Jobs {
 }
 
 fn naming() -> Option<Naming> {
-    Naming::find(&Sources::of_this_host(), processes::booted_at())
+    Naming::find(&Sources::of_this_host(), processes::init_began_at())
 }
 
 /// Units that come after the agent expect Docker too, as they had it under upstream.

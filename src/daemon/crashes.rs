@@ -37,6 +37,10 @@ impl Crashes {
         NOTE.remove();
     }
 
+    pub fn are_none(self) -> bool {
+        self.0 == 0
+    }
+
     pub async fn hold_back(self, status: &StatusLine) {
         let excess = self.0.saturating_sub(TOLERATED);
         if excess > 0 {

@@ -139,14 +139,13 @@ async fn request(
     task: &Task,
     index: usize,
 ) -> Result<ContainerRequest, FeatureError> {
-    let host_ports = &task.containers[index].host_ports;
-    if host_ports.len() != task.spec.published_ports(index).len() {
+    if task.containers[index].host_ports.len() != task.spec.published_ports(index).len() {
         return Err("the dynamic host port range has no room left".into());
     }
     let (cluster, instance_arn) =
         (context.identity.cluster.as_str(), &context.identity.instance_arn);
     let mut request =
-        ContainerRequest::build(task, index, &RequestContext { cluster, instance_arn, host_ports });
+        ContainerRequest::build(task, index, &RequestContext { cluster, instance_arn });
     context.features.amend(task, index, &mut request).await?;
     Ok(request)
 }

@@ -121,7 +121,7 @@ impl Efs {
         if is_mounted() {
             return Ok(());
         }
-        check(task, volume, true)?;
+        check(task, volume, self.uses_helper())?;
         let mut options = helper_options(task, volume);
         if let Some(pause) =
             task.spec.containers[index].network_of.filter(|_| task.spec.eni.is_some())

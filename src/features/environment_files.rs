@@ -15,7 +15,7 @@ use crate::task::{ContainerRequest, Task, TaskSpec};
 const MOST_VARIABLES: usize = 10_000;
 
 #[derive(Debug, thiserror::Error)]
-enum FileError {
+enum FetchError {
     #[error("cannot download the environment file {0}")]
     Download(String, #[source] CallError),
     #[error("the environment file {0} {1}")]
@@ -44,7 +44,7 @@ impl EnvironmentFiles {
         Self { calls: calls.clone(), files: Fetched::new() }
     }
 
-    async fn files(&self, spec: &TaskSpec) -> Result<Arc<Files>, FileError> {
+    async fn files(&self, spec: &TaskSpec) -> Result<Arc<Files>, FetchError> {
         let arns: BTreeSet<_> =
             spec.containers.iter().flat_map(|it| &it.needs.environment_files).collect();
         let downloads: Vec<_> = arns.into_iter().map(|arn| self.file(spec, arn)).collect();
@@ -52,10 +52,10 @@ impl EnvironmentFiles {
         self.files.get_or_fetch(&spec.arn, fetch).await
     }
 
-    async fn file(&self, spec: &TaskSpec, arn: &str) -> Result<(String, Variables), FileError> {
+    async fn file(&self, spec: &TaskSpec, arn: &str) -> Result<(String, Variables), FetchError> {
         let bytes = self.calls.download(&spec.arn, arn).await;
-        let bytes = bytes.map_err(|error| FileError::Download(arn.to_owned(), error))?;
-        let variables = parse(&bytes).map_err(|flaw| FileError::Content(arn.to_owned(), flaw))?;
+        let bytes = bytes.map_err(|error| FetchError::Download(arn.to_owned(), error))?;
+        let variables = parse(&bytes).map_err(|flaw| FetchError::Content(arn.to_owned(), flaw))?;
         Ok((arn.to_owned(), variables))
     }
 }

@@ -14,7 +14,7 @@ use super::caller::Caller;
 use super::networks::{self, Network};
 use super::reply::{self, Reply, query_value};
 use super::server::{Answer, Handler, Request};
-use super::views;
+use super::views::{self, Version};
 use crate::base::{Memo, version};
 use crate::config;
 use crate::hub::{Hub, Knock};
@@ -191,7 +191,7 @@ struct ContainerView<'a> {
 impl<'a> ContainerView<'a> {
     fn of(task: &'a Task, index: usize) -> Self {
         let (spec, container) = (&task.spec.containers[index], &task.containers[index]);
-        let published = views::ports(task, index, false);
+        let published = views::ports(task, index, Version::V3);
         Self {
             docker_id: container.docker_id().unwrap_or_default(),
             docker_name: &container.docker_name,
@@ -201,7 +201,7 @@ impl<'a> ContainerView<'a> {
             created_at: container.observed.as_ref().map(|seen| seen.created_at),
             started_at: container.started_at,
             ports: if published.is_empty() { declared_ports(task, index) } else { published },
-            networks: task.spec.eni.as_ref().map(|_| networks::of(task, index, false)),
+            networks: task.spec.eni.as_ref().map(|_| networks::of(task, index, Version::V3)),
             volumes: views::volumes(container),
             restart_count: views::restart_count(spec, container),
         }

@@ -7,15 +7,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::networks::{self, Network};
-use super::views;
+use super::views::{self, Version};
 use crate::identity::Identity;
-use crate::task::{Container, ContainerKind, HealthStatus, Phase, Status, Task};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Version {
-    V3,
-    V4,
-}
+use crate::task::{Container, ContainerKind, Phase, Status, Task};
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
@@ -188,7 +182,7 @@ impl<'a> ContainerView<'a> {
             docker_name: &container.docker_name,
             image: &spec.image,
             image_id: views::image_id(container),
-            ports: views::ports(task, index, version == Version::V4),
+            ports: views::ports(task, index, version),
             labels: seen.map(|seen| &seen.labels),
             desired_status: if task.stopping { task.desired().name() } else { steady },
             known_status: match container.status {
@@ -211,7 +205,7 @@ impl<'a> ContainerView<'a> {
                 ContainerKind::NetworkPause => "CNI_PAUSE",
                 ContainerKind::NamespacePause => "NAMESPACE_PAUSE",
             },
-            networks: networks::of(task, index, version == Version::V4),
+            networks: networks::of(task, index, version),
             health: spec.has_health_check.then(|| health(container)),
             volumes: views::volumes(container),
             v4,
@@ -224,7 +218,7 @@ fn health(container: &Container) -> Health<'_> {
         return Health { status: "UNKNOWN", ..Health::default() };
     };
     Health {
-        status: if health.status == HealthStatus::Healthy { "HEALTHY" } else { "UNHEALTHY" },
+        status: health.status.name(),
         status_since: Some(health.since),
         exit_code: Some(health.exit_code).filter(|&code| code != 0),
         output: &health.output,

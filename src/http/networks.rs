@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use ipnet::IpNet;
 use serde::Serialize;
 
+use super::views::Version;
 use crate::task::{Eni, Task};
 
 #[derive(Serialize)]
@@ -41,10 +42,10 @@ struct Interface<'a> {
     subnet_gateway_ipv6_address: Option<String>,
 }
 
-pub fn of(task: &Task, index: usize, in_detail: bool) -> Vec<Network<'_>> {
+pub fn of(task: &Task, index: usize, version: Version) -> Vec<Network<'_>> {
     if let Some(eni) = &task.spec.eni {
         let ipv4 = eni.ipv4.iter().map(ToString::to_string).collect();
-        let interface = in_detail.then(|| Interface::of(eni));
+        let interface = (version == Version::V4).then(|| Interface::of(eni));
         return vec![Network { mode: "awsvpc", ipv4, ipv6: &eni.ipv6, interface }];
     }
     let dockers = task.network_seen(index).into_iter().flat_map(|seen| &seen.networks);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use http::{StatusCode, Uri};
 
-use super::metadata::Version;
 use super::reply::{self, Reply, query_value};
 use super::tasks::Lookups;
+use super::views::Version;
 use crate::hub::Board;
 use crate::task::{Task, TaskArn};
 use crate::vault::Grant;

@@ -6,8 +6,8 @@ use http::StatusCode;
 use serde_json::{Map, Value, json};
 use tokio::sync::Mutex;
 
-use super::metadata::Version;
 use super::reply::{self, Reply};
+use super::views::Version;
 use crate::machine;
 use crate::stats::{Reading, Sample, Stats};
 use crate::task::Task;

@@ -7,9 +7,10 @@ use http::StatusCode;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::metadata::{TaskView, Version};
+use super::metadata::TaskView;
 use super::reply::{self, Reply};
 use super::tasks::Lookups;
+use super::views::Version;
 use crate::aws::AwsError;
 use crate::base::{Backoff, with_causes};
 use crate::task::Task;

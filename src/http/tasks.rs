@@ -7,12 +7,13 @@ use tokio::sync::SetOnce;
 
 use super::audit::AuditLog;
 use super::caller::{Caller, Warnings};
-use super::metadata::{ContainerView, TaskView, Version};
+use super::metadata::{ContainerView, TaskView};
 use super::reply::{self, Reply};
 use super::routes::{Route, Subject};
 use super::server::{Answer, Handler, Request};
 use super::stats::StatsReader;
 use super::throttle::Throttle;
+use super::views::Version;
 use super::{credentials, protection, tags};
 use crate::aws::Ecs;
 use crate::config::{self, RateLimit};

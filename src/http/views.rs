@@ -4,6 +4,13 @@ use serde::Serialize;
 
 use crate::task::{Binding, Container, ContainerSpec, Task};
 
+/// Of task metadata. Introspection shows what version 3 does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    V3,
+    V4,
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Port<'a> {
@@ -24,13 +31,13 @@ pub struct Volume<'a> {
     destination: &'a str,
 }
 
-pub fn ports(task: &Task, index: usize, with_address: bool) -> Vec<Port<'_>> {
+pub fn ports(task: &Task, index: usize, version: Version) -> Vec<Port<'_>> {
     let bindings = task.network_seen(index).into_iter().flat_map(|seen| &seen.bindings);
     let view = bindings.map(|Binding { port, host_address, host_port }| Port {
         container_port: port.number,
         protocol: port.protocol.as_str(),
         host_port: Some(*host_port),
-        host_ip: with_address.then_some(host_address),
+        host_ip: (version == Version::V4).then_some(host_address),
     });
     view.collect()
 }

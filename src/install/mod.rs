@@ -14,6 +14,7 @@ use crate::base::remove_file_if_present;
 use crate::machine;
 use crate::tool::ToolError;
 
+use service::Enable;
 pub use service::Start;
 
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +42,7 @@ pub async fn install(commands: clap::Command, start: Start) -> Result<(), Instal
     packages::refuse_owned_files().await?;
     files::write(Path::new("/"), files::Layout::of_this_host(), commands)?;
     say(format_args!("Installed {} and its units", files::PROGRAM));
-    settle(start, true).await
+    settle(start, Enable::Always).await
 }
 
 /// Undoes [`install`].
@@ -67,7 +68,7 @@ pub fn stage(root: &Path, commands: clap::Command) -> Result<(), InstallError> {
 pub async fn after_unpacking() -> Result<(), InstallError> {
     begin()?;
     files::restore_units()?;
-    settle(Start::IfItWasRunning, false).await
+    settle(Start::IfItWasRunning, Enable::IfItWas).await
 }
 
 pub async fn before_removal() -> Result<(), InstallError> {
@@ -75,7 +76,7 @@ pub async fn before_removal() -> Result<(), InstallError> {
     service::retire().await
 }
 
-async fn settle(start: Start, enable: bool) -> Result<(), InstallError> {
+async fn settle(start: Start, enable: Enable) -> Result<(), InstallError> {
     packages::forget_upstreams_deb()?;
     overrides::set_aside()?;
     service::hand_over(start, enable).await?;

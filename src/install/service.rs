@@ -12,16 +12,21 @@ use crate::base::with_causes;
 use crate::config::{INTROSPECTION_PORT, TASK_PORT};
 use crate::features::relay;
 use crate::net::ports;
-use crate::systemd::{AGENT, DOCKER};
+use crate::systemd::{AGENT, DOCKER, REGISTERED, SHUTDOWN, SOCKET};
 use crate::task::{Port, Protocol};
 use crate::tool::{Tool, ToolError};
 use crate::upstream::AGENT_CONTAINER;
 
-const SOCKET: &str = "ecs.socket";
 const ENABLING_LINK: &str = "/etc/systemd/system/multi-user.target.wants/ecs.service";
 
 /// systemd gives each step of a stop 90 s, and upstream's has three.
 const DEADLINE: Duration = Duration::from_mins(5);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Enable {
+    Always,
+    IfItWas,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Start {
@@ -39,7 +44,8 @@ enum State {
 }
 
 /// The new files are on the disk, and systemd may still go by the old ones.
-pub async fn hand_over(start: Start, enable: bool) -> Result<(), InstallError> {
+pub async fn hand_over(start: Start, enable: Enable) -> Result<(), InstallError> {
+    let enable = enable == Enable::Always;
     if let Some(mask) = overrides::mask() {
         say(format_args!("{} masks the agent, so it is left as it is", mask.display()));
         return reload().await;
@@ -83,7 +89,7 @@ pub async fn retire() -> Result<(), InstallError> {
     if systemd_is_running() {
         // The agent comes first, or it would start the relay again. The socket takes the firewall's
         // rules with it, and is named so that it has done so before the program goes.
-        for unit in [AGENT, SOCKET, relay::UNIT, "ecs-registered.service", "ecs-shutdown.service"] {
+        for unit in [AGENT, SOCKET, relay::UNIT, REGISTERED, SHUTDOWN] {
             if state(unit).await? != State::Down {
                 systemctl(&["stop", unit]).await?;
             }

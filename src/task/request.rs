@@ -24,13 +24,12 @@ pub mod labels {
 }
 
 const MIB: u64 = 1 << 20;
-const SMALLEST_MEMORY_LIMIT_MIB: u64 = 4;
+/// Docker refuses less.
+const SMALLEST_MEMORY_LIMIT_MIB: u64 = 6;
 
 pub struct RequestContext<'a> {
     pub cluster: &'a str,
     pub instance_arn: &'a str,
-    /// The first host port for each mapping that the container publishes.
-    pub host_ports: &'a [u16],
 }
 
 #[derive(Debug, Clone, Default)]
@@ -43,7 +42,7 @@ impl ContainerRequest {
     pub fn build(task: &Task, index: usize, context: &RequestContext) -> Self {
         let mut request = Self::default();
         request.add_definition(task, index);
-        request.add_ports(task, index, context.host_ports);
+        request.add_ports(task, index);
         request.add_mounts_and_links(task, index);
 
         let overlay = &task.spec.containers[index].docker;
@@ -124,7 +123,8 @@ impl ContainerRequest {
         );
     }
 
-    fn add_ports(&mut self, task: &Task, index: usize, host_ports: &[u16]) {
+    fn add_ports(&mut self, task: &Task, index: usize) {
+        let host_ports = &task.containers[index].host_ports;
         let mut published = std::collections::BTreeMap::<_, Vec<_>>::new();
         for (mapping, &first) in task.spec.published_ports(index).iter().zip(host_ports) {
             for (number, host_port) in mapping.container_ports().zip(first..=u16::MAX) {

@@ -8,11 +8,17 @@ use crate::task::{Attached, Attachment, EbsVolume, Eni, TaskArn};
 
 const USUAL_VOLUME_WAIT_MS: i64 = 300_000;
 
-pub fn interfaces(message: &Attach, is_for_task: bool) -> Result<Vec<Attachment>, String> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Task,
+    Instance,
+}
+
+pub fn interfaces(message: &Attach, owner: Owner) -> Result<Vec<Attachment>, String> {
     let interfaces = message.elastic_network_interfaces.as_ref().filter(|list| !list.is_empty());
     let one = |json: &Value| {
         let what = Attached::Interface(Eni::parse(json.clone())?.mac);
-        attachment(message, json, what, is_for_task, message.wait_timeout_ms)
+        attachment(message, json, what, owner, message.wait_timeout_ms)
     };
     interfaces.ok_or("it names no interface")?.iter().map(one).collect()
 }
@@ -21,26 +27,22 @@ pub fn volume(message: &Attach) -> Result<Vec<Attachment>, String> {
     let json = &message.attachment;
     let volume = EbsVolume::parse(json.clone())?;
     let wait_ms = message.wait_timeout_ms.filter(|&ms| ms != 0).or(Some(USUAL_VOLUME_WAIT_MS));
-    Ok(vec![attachment(
-        message,
-        json,
-        Attached::Volume(volume),
-        message.task_arn.is_some(),
-        wait_ms,
-    )?])
+    let owner = if message.task_arn.is_some() { Owner::Task } else { Owner::Instance };
+    Ok(vec![attachment(message, json, Attached::Volume(volume), owner, wait_ms)?])
 }
 
 fn attachment(
     message: &Attach,
     json: &Value,
     what: Attached,
-    is_for_task: bool,
+    owner: Owner,
     wait_ms: Option<i64>,
 ) -> Result<Attachment, String> {
     if message.envelope.cluster.is_empty() || message.envelope.container_instance.is_empty() {
         return Err("it names no cluster or no container instance".into());
     }
-    let task = is_for_task.then(|| TaskArn::parse(message.task_arn.as_deref().unwrap_or_default()));
+    let task = (owner == Owner::Task)
+        .then(|| TaskArn::parse(message.task_arn.as_deref().unwrap_or_default()));
     let arn = json["attachmentArn"].as_str().filter(|arn| !arn.is_empty());
     let wait = wait_ms.filter(|&ms| ms > 0).map(SignedDuration::from_millis);
     Ok(Attachment {

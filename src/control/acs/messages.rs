@@ -6,7 +6,7 @@ use futures_util::future::{BoxFuture, join_all};
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use super::attach;
+use super::attach::{self, Owner};
 use super::frames::{
     CredentialsRefresh, Envelope, Inbound, Manifest, Outbound, Payload, RoleType, StopVerification,
     TaskStatus,
@@ -53,10 +53,10 @@ impl Messages {
                 None
             }
             Inbound::AttachToTask(message) => {
-                self.attach(attach::interfaces(&message, true), message.envelope)
+                self.attach(attach::interfaces(&message, Owner::Task), message.envelope)
             }
             Inbound::AttachToInstance(message) => {
-                self.attach(attach::interfaces(&message, false), message.envelope)
+                self.attach(attach::interfaces(&message, Owner::Instance), message.envelope)
             }
             Inbound::AttachVolume(message) => {
                 self.attach(attach::volume(&message), message.envelope)

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::features::{MetricGroup, VolumeUse};
 use crate::identity::Identity;
 use crate::stats::{Direction, Spread, Window};
-use crate::task::{HealthStatus, Status, Task};
+use crate::task::{Status, Task};
 
 const TASKS_IN_A_MESSAGE: usize = 10;
 /// 1 MiB, less room for the envelope and the signature.
@@ -159,8 +159,7 @@ pub fn task_health(task: &Task) -> Option<Entry> {
         .filter(|(spec, container)| spec.has_health_check && container.status == Status::Running);
     let containers = checked.map(|(spec, container)| {
         let (status, since) = match container.health() {
-            Some(health) if health.status == HealthStatus::Healthy => ("HEALTHY", health.since),
-            Some(health) => ("UNHEALTHY", health.since),
+            Some(health) => (health.status.name(), health.since),
             None => (
                 "UNKNOWN",
                 container

@@ -70,7 +70,7 @@ impl Join<'_> {
         }
 
         // While Docker answers. A crash loop must not reach ECS even with a handshake.
-        if Crashes::lately() == 0 {
+        if self.crashes.are_none() {
             tokio::spawn(aws.clone().prepare_for_ecs());
         }
         let reach = self.reach_docker(head_start, &config, &placement, imds, aws, ecs).await?;

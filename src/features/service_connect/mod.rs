@@ -62,8 +62,8 @@ impl ServiceConnect {
         request: &mut ContainerRequest,
     ) -> Result<(), FeatureError> {
         let identity = self.board.identity().ok_or("the host is not registered")?;
-        let has_log_driver = request.host_config.child("LogConfig").text("Type").is_some();
-        Home(task.spec.arn.id()).furnish(request, &identity.instance_arn, !has_log_driver)?;
+        let logs_to_files = request.log_driver().is_none();
+        Home(task.spec.arn.id()).furnish(request, &identity.instance_arn, logs_to_files)?;
         request.set_variable(
             "APPMESH_XDS_ENDPOINT",
             &format!("unix://{}", layout::xds_socket_inside()),

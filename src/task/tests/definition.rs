@@ -1,12 +1,10 @@
 use super::*;
 
 fn request(task: &Task, index: usize, host_ports: &[u16]) -> Value {
-    ContainerRequest::build(
-        task,
-        index,
-        &RequestContext { cluster: "blue", instance_arn: "instance", host_ports },
-    )
-    .into_body()
+    let mut task = task.clone();
+    task.containers[index].host_ports = host_ports.to_vec();
+    let context = RequestContext { cluster: "blue", instance_arn: "instance" };
+    ContainerRequest::build(&task, index, &context).into_body()
 }
 
 #[test]
@@ -93,7 +91,7 @@ fn a_request_is_the_definition_under_the_overlay_under_our_labels() {
     );
     let published = |port: &str| json!([{"HostIp": "", "HostPort": port}]);
     let expected = json!({
-        "CpuShares": 9, "Memory": 4 << 20, "KernelMemory": 5, "IpcMode": "host", "Binds": ["/etc:/host:ro"],
+        "CpuShares": 9, "Memory": 6 << 20, "KernelMemory": 5, "IpcMode": "host", "Binds": ["/etc:/host:ro"],
         "Links": [format!("{db}:sql")], "PortBindings": {"90/udp": published("500"), "91/udp": published("501")},
     });
     assert_eq!(body["HostConfig"], expected);

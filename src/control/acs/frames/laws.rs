@@ -27,7 +27,7 @@ pub fn hold(frame: &[u8]) {
             | Inbound::AttachToInstance(message)
             | Inbound::AttachVolume(message),
         ) => {
-            let all = [attach::volume(&message), attach::interfaces(&message, true)];
+            let all = [attach::volume(&message), attach::interfaces(&message, attach::Owner::Task)];
             assert!(all.iter().flatten().flatten().all(|attachment| !attachment.arn.is_empty()));
             can_be_acknowledged(message.envelope);
         }
@@ -63,8 +63,9 @@ fn survives_the_loss_of_the_state(spec: &TaskSpec) {
 }
 
 /// Whatever a definition's own labels say, and however it spells the field.
-fn is_labelled_as_itself(task: Task) {
-    let context = RequestContext { cluster: "c", instance_arn: "i", host_ports: &[65533; 4] };
+fn is_labelled_as_itself(mut task: Task) {
+    task.containers.iter_mut().for_each(|container| container.host_ports = vec![65533; 4]);
+    let context = RequestContext { cluster: "c", instance_arn: "i" };
     for (index, container) in task.spec.containers.iter().enumerate() {
         let body = ContainerRequest::build(&task, index, &context).into_body();
         let mut fields = body.as_object().unwrap().iter();

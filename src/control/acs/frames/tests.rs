@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::*;
 use crate::base::mangle::mangled;
+use crate::control::acs::attach::{self, Owner};
 use crate::task::Assignment;
 
 const BRIDGE: &str = include_str!("../../../../fuzz/seeds/frames/bridge.json");
@@ -43,7 +44,7 @@ fn the_seeds_are_sound() {
             Inbound::Payload(_) => {
                 tasks(seed).remove(0).definition.unwrap().spec.validate().unwrap()
             }
-            Inbound::AttachToTask(it) => drop(super::super::attach::interfaces(&it, true).unwrap()),
+            Inbound::AttachToTask(it) => drop(attach::interfaces(&it, Owner::Task).unwrap()),
             Inbound::AttachVolume(it) => drop(super::super::attach::volume(&it).unwrap()),
             other => assert!(matches!(other, Inbound::Credentials(_) | Inbound::Manifest(_))),
         }

@@ -143,7 +143,8 @@ fn request(plan: &Plan, image: &str) -> Result<ContainerRequest, FileError> {
     ] {
         request.set_variable(name, value);
     }
-    RELAY.furnish(&mut request, &plan.instance_arn, true)?;
+    let logs_to_files = true;
+    RELAY.furnish(&mut request, &plan.instance_arn, logs_to_files)?;
     Ok(request)
 }
 
