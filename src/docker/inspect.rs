@@ -169,7 +169,7 @@ impl Container {
     }
 
     pub fn last_check(self) -> Option<HealthCheck> {
-        Some(self.state.health?.last()?.result())
+        Some(self.state.last_check()?.result())
     }
 }
 
@@ -188,23 +188,28 @@ impl State {
     }
 
     fn health(&self) -> Option<Health> {
-        let checks = self.health.as_ref()?;
-        let status = match checks.status.as_str() {
+        let status = match self.health.as_ref()?.status.as_str() {
             "healthy" => HealthStatus::Healthy,
             "unhealthy" => HealthStatus::Unhealthy,
             _ => return None,
         };
         // Docker also calls a container unhealthy that has stopped before its first check.
-        let check = checks.last()?;
+        let check = self.last_check()?;
         let HealthCheck { exit_code, output } = check.result();
         let since = time(&check.end).unwrap_or_else(Timestamp::now);
         Some(Health { status, since, exit_code, output })
     }
-}
 
-impl Checks {
-    fn last(&self) -> Option<&Check> {
-        self.log.as_ref()?.last()
+    /// A check that is under way as its container ends is killed with it, and says nothing.
+    fn last_check(&self) -> Option<&Check> {
+        let log = self.health.as_ref()?.log.as_ref()?;
+        let is_cut_short = |check: &Check| match (self.phase(), time(&check.end)) {
+            (Phase::Exited { finished_at, .. }, Some(end)) => {
+                check.exit_code != 0 && finished_at.duration_since(end).as_secs() < 1
+            }
+            _ => false,
+        };
+        log.iter().rfind(|check| !is_cut_short(check)).or(log.last())
     }
 }
 

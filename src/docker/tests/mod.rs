@@ -137,6 +137,22 @@ async fn nulls_and_unknown_values_are_read() {
 }
 
 #[tokio::test]
+async fn a_check_that_died_with_its_container_is_not_its_last_word() {
+    let (stand_in, docker) = docker_29().await;
+    let at = |second| format!("2026-01-01T00:00:{second}Z");
+    let log = json!([{"End": at(20), "ExitCode": 0}, {"End": at(30), "ExitCode": 137}]);
+    for (finished_at, exit_code) in [(29, 0), (30, 0), (31, 137)] {
+        let health = json!({"Status": "unhealthy", "Log": log});
+        let state = json!({"StartedAt": at(10), "FinishedAt": at(finished_at), "Health": health});
+        let container =
+            json!({"Id": "1", "Name": "/a", "Image": "", "Created": "", "State": state});
+        stand_in.reply("/a/json", 200, container);
+        let seen = docker.observe("a").await.unwrap().unwrap();
+        assert_eq!(seen.health.unwrap().exit_code, exit_code, "it ended at {finished_at}");
+    }
+}
+
+#[tokio::test]
 async fn either_image_store_gives_the_same_names() {
     let (stand_in, docker) = docker_29().await;
     for (tags, digests, expected) in [
