@@ -151,6 +151,9 @@ pub fn live(world: &Arc<Mutex<World>>) {
     drop(runtime);
 
     let mut world = world.lock().unwrap();
+    if world.is_over() {
+        return;
+    }
     // systemd waits 100 ms, but IMDS or a reboot can take much longer.
     let longest = if world.has_mishap() { 60_000 } else { 500 };
     let back_at = world.now + world.millis(100..longest);

@@ -59,7 +59,11 @@ fn nothing_is_lost_in_any_storm() {
     let next_seed = || left.lock().unwrap().next();
     let work = || {
         while let Some(seed) = next_seed() {
-            let world = play(seed, false);
+            // A panic would not say which seed to replay.
+            let Ok(world) = std::panic::catch_unwind(|| play(seed, false)) else {
+                breaches.lock().unwrap().insert(seed, "it panics".to_owned());
+                continue;
+            };
             for (occasion, count) in world.tally {
                 *tally.lock().unwrap().entry(occasion).or_insert(0) += count;
             }
