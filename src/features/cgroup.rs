@@ -6,6 +6,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::{Feature, Hook, NEW_PREFIX, Surroundings, done};
 use crate::config::Cgroups;
 use crate::machine;
@@ -18,6 +20,8 @@ pub enum CgroupError {
     Driver,
     #[error("cannot write {}", .0.display())]
     Write(PathBuf, #[source] io::Error),
+    #[error("cannot remove {}", .0.display())]
+    Remove(PathBuf, #[source] io::Error),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -80,9 +84,7 @@ impl TaskCgroups {
     fn remove_directories(&self, group: &str) -> Result<(), CgroupError> {
         let groups = subdirectories(&self.config.root).map(|hierarchy| hierarchy.join(group));
         for group in groups.filter(|group| group.is_dir()) {
-            let removed =
-                subdirectories(&group).chain([group.clone()]).try_for_each(remove_if_present);
-            removed.map_err(|source| CgroupError::Write(group, source))?;
+            remove_group(&group).map_err(|source| CgroupError::Remove(group, source))?;
         }
         Ok(())
     }
@@ -116,9 +118,18 @@ fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries.map(|entry| entry.path()).filter(|path| path.is_dir())
 }
 
-/// systemd may be removing the same directory.
-fn remove_if_present(directory: PathBuf) -> io::Result<()> {
-    fs::remove_dir(directory)
+/// Kills what is left in it, as stopping a slice does: a Docker that goes down in the middle of a
+/// start forgets its `runc init`. The group is busy until that has died, and cleanup tries again.
+fn remove_group(group: &Path) -> io::Result<()> {
+    subdirectories(group).try_for_each(|child| remove_group(&child))?;
+    let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+    for pid in members.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+        if kill_process(pid, Signal::KILL).is_ok() {
+            tracing::warn!("Killed process {pid}, which was left in {}", group.display());
+        }
+    }
+    // systemd may be removing the same directory.
+    fs::remove_dir(group)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 

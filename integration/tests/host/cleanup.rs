@@ -86,3 +86,22 @@ fn a_container_that_docker_made_too_late_for_its_task_is_removed() {
     let left = host.sh("docker ps -af name=lab- --format '{{.Names}}' | sort | xargs");
     assert_eq!(left, "lab-foreign lab-has-run lab-known");
 }
+
+/// A Docker that stops in the middle of a start leaves `runc init` there, and forgets it.
+#[test]
+fn a_process_that_is_left_in_a_tasks_cgroup_does_not_hold_up_its_cleanup() {
+    let host = host();
+    let (task, bystander) = (Task::idle("haunted"), Task::idle("bystander"));
+    host.ecs.run(&task);
+    host.ecs.run(&bystander);
+    let TaskCgroup { name, cpu_dir, memory_dir, .. } = TaskCgroup::of(&host, &task);
+    let image = host.inspect(&task, "app")["Image"].take();
+    let options = format!("--detach --init --name left --cgroup-parent {name}");
+    host.sh(&format!("docker run {options} {} sleep 7777", text(&image)));
+
+    host.ecs.stop(&task);
+    await_forgotten(&host, &task);
+    host.sh(&format!("test ! -e {cpu_dir} -a ! -e {memory_dir}"));
+    host.await_sh("test $(docker inspect -f '{{.State.Status}}' left) = exited");
+    assert!(is_running(&host, &bystander, "app"));
+}

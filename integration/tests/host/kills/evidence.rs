@@ -106,6 +106,20 @@ fn real_ports(real: &Value) -> BTreeSet<String> {
     ports.map(|(port, bound)| format!("{port} {}", text(&bound[0]["HostPort"]))).collect()
 }
 
+/// A Docker that stops in the middle of a create keeps the anonymous volume, but not its container.
+/// Before cleanup the agent has removed no container, so a volume without one is Docker's doing.
+#[track_caller]
+pub fn remove_what_docker_has_leaked(host: &Host, jobs: &[Job]) {
+    let unused = host.sh("docker volume ls --quiet --filter dangling=true");
+    let leaked: Vec<_> = unused.lines().filter(|name| !name.starts_with("ecs-")).collect();
+    let at_risk = jobs.iter().filter(|job| job.may_have_lost_a_volume()).count();
+    assert!(leaked.len() <= at_risk, "no restart of Docker explains {leaked:?}");
+    for name in leaked {
+        println!("Docker has leaked the volume {name}");
+        host.sh(&format!("docker volume rm {name}"));
+    }
+}
+
 #[track_caller]
 pub fn await_nothing_left(host: &Host, jobs: &[Job]) {
     const SURVEY: &str = r#"

@@ -8,6 +8,8 @@ use serde_json::json;
 use super::evidence::STARTS;
 use super::status;
 
+const WITH_ANONYMOUS_VOLUME: &str = "volumes";
+
 pub struct Job {
     pub task: Task,
     /// Empty for a service, which runs until it is stopped.
@@ -27,7 +29,7 @@ impl Job {
                 (new("brief").container(app), vec![("app", code)])
             }
             1 => {
-                let task = new("volumes")
+                let task = new(WITH_ANONYMOUS_VOLUME)
                     .docker_volume("own", json!({"scope": "task", "driver": "local"}))
                     .limits(0.25, 64);
                 let app = brief("app", &format!("touch /own/a /anonymous/b && exit {code}"))
@@ -81,6 +83,10 @@ impl Job {
 
     pub fn expect_anything_unless_over(&mut self, host: &Host) {
         self.is_disturbed |= status(host, self) < Status::Stopped;
+    }
+
+    pub fn may_have_lost_a_volume(&self) -> bool {
+        self.is_disturbed && self.task.json()["family"] == WITH_ANONYMOUS_VOLUME
     }
 
     /// The death of the agent alone must cost no task its run.

@@ -45,6 +45,7 @@ fn ecs_ends_up_agreeing_with_docker_and_nothing_is_doubled_or_left() {
         evidence::await_agreement(&host, &run.jobs[first..]);
         run.jobs[first..].iter().for_each(|job| job.assert_ended_as_written(&host));
 
+        evidence::remove_what_docker_has_leaked(&host, &run.jobs[first..]);
         run.clean_up();
         evidence::await_nothing_left(&host, &run.jobs);
         evidence::assert_nothing_happened_twice(&host, &run.jobs);
