@@ -3,10 +3,15 @@
 //! Its containers are stopped and removed by name, unseen. No feature hears of it, so what they hold
 //! for it stays. A task with a blank definition then takes its place, and tells ECS.
 
+use std::time::Duration;
+
 use super::Context;
 use crate::docker::DockerError;
 use crate::hub::Sentence;
 use crate::task::{Definition, Task};
+
+const REMOVAL_TRIES: u32 = 10;
+const BETWEEN_TRIES: Duration = Duration::from_secs(3);
 
 /// Returns the blank task, and the definition to store for it.
 pub async fn run(context: &Context, task: &Task) -> (Task, String) {
@@ -25,7 +30,7 @@ async fn remove_containers(context: &Context, task: &Task) -> Result<(), DockerE
     for (spec, container) in task.each_container().filter(|_| task.admitted) {
         let grace = spec.stop_timeout.unwrap_or(context.config.stop_timeout);
         context.docker.stop(&container.docker_name, grace).await?;
-        match context.docker.remove(&container.docker_name).await {
+        match remove(context, &container.docker_name).await {
             // It has stopped, and ECS must hear of that.
             Err(error @ DockerError::Refused { .. }) => {
                 let (task_id, name) = (task.spec.arn.id(), &container.docker_name);
@@ -35,4 +40,15 @@ async fn remove_containers(context: &Context, task: &Task) -> Result<(), DockerE
         }
     }
     Ok(())
+}
+
+/// A refusal often passes, and the blank task will know of no container to clean up.
+async fn remove(context: &Context, name: &str) -> Result<(), DockerError> {
+    for _ in 1..REMOVAL_TRIES {
+        match context.docker.remove(name).await {
+            Err(DockerError::Refused { .. }) => tokio::time::sleep(BETWEEN_TRIES).await,
+            other => return other,
+        }
+    }
+    context.docker.remove(name).await
 }
