@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 
 use futures_util::future::OptionFuture;
+use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::api_version::{ApiRange, ApiVersion};
 use super::{Call, Docker, DockerError, Endpoint, QUICK};
+
+const PID_FILE: &str = "/var/run/docker.pid";
 
 /// As it was when Docker last came up.
 #[derive(Debug, Clone)]
@@ -58,6 +61,11 @@ struct PluginsInUse {
 }
 
 impl Docker {
+    /// Its API has nothing that tells one run of the daemon from the next, but its pid file does.
+    pub fn up_since(&self) -> Option<Timestamp> {
+        std::fs::metadata(PID_FILE).and_then(|file| file.modified()).ok()?.try_into().ok()
+    }
+
     /// Docker runs three programs to answer this, so it is asked once.
     pub async fn setup(&self) -> Result<Setup, DockerError> {
         let early = self.early_info.lock().expect("panics abort").take();

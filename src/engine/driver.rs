@@ -128,9 +128,12 @@ impl Driver {
         let reports = self.task.advance(self.policy, now);
         let steps = self.task.plan(self.stage == Stage::Prepared, self.policy, now);
         let prepares = self.plan_preparation(now);
-        self.choose_host_ports(&steps);
+        steps.iter().for_each(|&(index, step)| self.note_ahead(index, step));
         self.measure_start(&reports);
-        self.release_what_is_due();
+        let is_leaving = self.is_leaving();
+        if is_leaving && self.task.status == Status::Stopped {
+            self.revoke_role();
+        }
 
         let events = self.task.take_events();
         events.iter().for_each(|event| journal::log(&self.task, event));
@@ -140,6 +143,10 @@ impl Driver {
         }
         self.confirmations.drain(..).for_each(|done| done.send(()).unwrap_or_default());
 
+        // Any sooner, and a crash could bring this task back beside the one that took its room.
+        if is_leaving {
+            self.context.room.leave(&self.task);
+        }
         self.abandon_unwanted_steps();
         steps.into_iter().for_each(|(index, step)| self.begin(index, step));
         if prepares {
@@ -169,13 +176,18 @@ impl Driver {
         true
     }
 
-    /// They are saved before Docker hears of them, or a restarted agent would give them out again.
-    fn choose_host_ports(&mut self, steps: &[(usize, Step)]) {
-        for &(index, step) in steps {
-            if step == Step::Create && self.task.containers[index].host_ports.is_empty() {
-                let ports = self.context.room.host_ports(&self.task, index, &*self.context.kernel);
-                self.task.containers[index].host_ports = ports.unwrap_or_default();
+    /// What a restarted agent must know of a step is saved before Docker hears of it.
+    fn note_ahead(&mut self, index: usize, step: Step) {
+        let Self { context, task, .. } = self;
+        match step {
+            Step::Create if task.containers[index].host_ports.is_empty() => {
+                let ports = context.room.host_ports(task, index, &*context.kernel);
+                task.containers[index].host_ports = ports.unwrap_or_default();
             }
+            Step::Start if task.containers[index].start_asked_of.is_none() => {
+                task.containers[index].start_asked_of = context.docker.up_since();
+            }
+            _ => {}
         }
     }
 
@@ -192,18 +204,14 @@ impl Driver {
         self.task.scratch.waiting_for = Some(what);
     }
 
-    fn release_what_is_due(&mut self) {
-        if !self.task.stopping
-            || self.left_room_at.replace(self.task.status) == Some(self.task.status)
-        {
-            return;
-        }
-        self.context.room.leave(&self.task);
-        if self.task.status == Status::Stopped {
-            self.context.vault.revoke(|grant| {
-                grant.task == self.task.spec.arn && grant.role == Role::Application
-            });
-        }
+    /// True once for each status that a stopping task has.
+    fn is_leaving(&mut self) -> bool {
+        self.task.stopping && self.left_room_at.replace(self.task.status) != Some(self.task.status)
+    }
+
+    fn revoke_role(&self) {
+        let arn = &self.task.spec.arn;
+        self.context.vault.revoke(|grant| grant.task == *arn && grant.role == Role::Application);
     }
 
     async fn save(&mut self, reports: Vec<Report>, events: Vec<Event>, at: Timestamp) {

@@ -19,6 +19,7 @@ use crate::task::{
 #[async_trait]
 pub trait Containers: Send + Sync {
     fn events(&self) -> BoxStream<'static, ContainerEvent>;
+    fn up_since(&self) -> Option<Timestamp>;
     async fn reconnect(&self) -> Result<(), DockerError>;
     async fn ping(&self) -> Result<(), DockerError>;
     async fn survivors(&self, instance_arn: &str) -> Result<Vec<Survivor>, DockerError>;

@@ -24,6 +24,10 @@ impl Containers for Docker {
         Docker::events(self).boxed()
     }
 
+    fn up_since(&self) -> Option<Timestamp> {
+        Docker::up_since(self)
+    }
+
     async fn reconnect(&self) -> Result<(), DockerError> {
         Docker::reconnect(self).await
     }

@@ -10,7 +10,8 @@ use crate::docker::DockerError;
 use crate::features::{FeatureError, TaskWide};
 use crate::hub;
 use crate::task::{
-    ContainerKind, ContainerRequest, Failure, FailureKind, Outcome, RequestContext, Step, Task,
+    ContainerKind, ContainerRequest, Failure, FailureKind, Outcome, RequestContext, Status, Step,
+    Task,
 };
 
 /// Before a step that got no clear answer is planned again.
@@ -153,10 +154,14 @@ async fn request(
 async fn start(context: &Context, task: &Task, index: usize) -> Result<(), Outcome> {
     let ready = context.features.before_start(task, index).await;
     ready.map_err(|error| refusal(FailureKind::Start, &error))?;
-    let started = context
-        .docker
-        .start(&task.containers[index].docker_name, context.config.start_timeout)
-        .await;
+    // Docker notes a start only once the process runs, so after a restart it may not know of one.
+    let container = &task.containers[index];
+    let has_restarted = |asked| context.docker.up_since() != Some(asked);
+    if container.status == Status::Created && container.start_asked_of.is_some_and(has_restarted) {
+        let why = "Docker went down while starting it, and cannot tell whether it has run";
+        return Err(Outcome::Failed(Failure::new(FailureKind::Start, why)));
+    }
+    let started = context.docker.start(&container.docker_name, context.config.start_timeout).await;
     started.map_err(|error| Outcome::Failed(failure(context, task, FailureKind::Start, &error)))
 }
 

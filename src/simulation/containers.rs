@@ -47,6 +47,8 @@ pub struct Container {
     pub existence: Existence,
     pub phase: Phase,
     pub starts: usize,
+    /// Docker went down during its first start, and so has no record of it.
+    pub has_run_unnoted: bool,
     pub host_ports: Vec<Port>,
     pub health: Option<Health>,
     pub has_been_healthy: bool,
@@ -67,6 +69,7 @@ impl Container {
             existence: Existence::NotYet,
             phase: Phase::Idle,
             starts: 0,
+            has_run_unnoted: false,
             host_ports: Vec::new(),
             health: None,
             has_been_healthy: false,

@@ -7,10 +7,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::agent::Line;
+use super::rules;
 use super::world::{Occasion, World};
 use crate::engine::Records;
 use crate::store::{Change, Outgoing, Progress, StoreError};
-use crate::task::{Report, Task, TaskArn};
+use crate::task::{Report, Status, Task, TaskArn};
 
 #[derive(Default)]
 pub struct Disk {
@@ -48,6 +49,13 @@ impl Disk {
 
     pub fn says_stop(&self, arn: &TaskArn) -> bool {
         self.tasks.iter().any(|record| record.arn == *arn && record.task().stopping)
+    }
+
+    /// What the saved tasks would claim after a crash.
+    pub fn vcpus_held(&self) -> f64 {
+        let tasks = self.tasks.iter().map(Record::task);
+        let holders = tasks.filter(|task| task.admitted && task.status != Status::Stopped);
+        holders.filter_map(|task| task.spec.vcpus).sum()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -108,7 +116,9 @@ impl Records for Line {
                     world.count(Occasion::WaitedForRoom);
                 }
             }
-            world.disk.save(&change)
+            let outgoing = world.disk.save(&change);
+            rules::on_save(world, world.task(&change.arn));
+            outgoing
         })
         .await
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use jiff::Timestamp;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
@@ -61,9 +62,22 @@ impl World {
         }
         for place in self.places() {
             self[place].reserved_until = Duration::ZERO;
+            if self[place].existence == Existence::Present && self[place].starts == 0 {
+                self.cut_start_short(place);
+            }
             if !spares_containers {
                 self.end_unasked(place, KILLED);
             }
+        }
+    }
+
+    /// The agent cannot know whether a start that it had decided on has reached Docker.
+    fn cut_start_short(&mut self, place: Place) {
+        self.tasks[place.task].has_excuse = true;
+        if self.now < self[place].locked_until {
+            self.tell(format_args!("{place} runs for a moment, unnoted"));
+            self.count(Occasion::StartUnnoted);
+            self[place].has_run_unnoted = true;
         }
     }
 
@@ -200,6 +214,11 @@ impl Containers for Line {
         stream::poll_fn(move |context| events.poll_recv(context)).boxed()
     }
 
+    fn up_since(&self) -> Option<Timestamp> {
+        let docker = &self.world().docker;
+        docker.is_up().then(|| Timestamp::constant(docker.era.into(), 0))
+    }
+
     async fn reconnect(&self) -> Reply<()> {
         self.ping().await
     }
@@ -283,7 +302,9 @@ impl Containers for Line {
             let place = world.place_of(name);
             world.tell(format_args!("Start {place}"));
             let takes = world.latency_for(place);
-            world[place].locked_until = world.now + takes;
+            if world.docker.is_up() {
+                world[place].locked_until = world.now + takes;
+            }
             world.serve((answer, AtStake::Container(place)), takes, move |it| it.start(place));
         })
         .await

@@ -35,6 +35,7 @@ pub fn on_start(world: &mut World, place: Place) {
     require!(world, is_prepared, "{place} starts unprepared");
     require!(world, !is_over, "{place} starts after its task was reported stopped");
     require!(world, world.disk.has(&world.tasks[place.task].spec.arn), "{place} starts unsaved");
+    require!(world, !world[place].has_run_unnoted, "{place} is started twice, once unnoted");
     if world[place].starts == 0 {
         require!(world, dependencies_are_met(world, place), "{place} starts out of turn");
     } else {
@@ -80,6 +81,14 @@ pub fn on_wind_up(world: &mut World, task: usize) {
     let Subject { spec, containers, .. } = &world.tasks[task];
     let is_in_use = spec.known_to_ecs().any(|index| containers[index].is_running());
     require!(world, !is_in_use, "t{task} is wound up while it runs");
+}
+
+pub fn on_save(world: &mut World, task: usize) {
+    // Reading the disk is slow, and a task gets its room before it is prepared.
+    if !world.tasks[task].holdings.cgroup {
+        let fits = world.disk.vcpus_held() * 1024.0 <= CPU_UNITS as f64;
+        require!(world, fits, "t{task} is saved with room that another still holds");
+    }
 }
 
 pub fn on_acknowledgement(world: &mut World, task: usize, asked_for_stop: bool) {

@@ -28,6 +28,7 @@ pub enum Occasion {
     EventLost,
     CallFailed,
     NameClash,
+    StartUnnoted,
     PayloadRepeated,
     ReportRepeated,
     ReportRefused,
@@ -40,13 +41,14 @@ pub enum Occasion {
 }
 
 impl Occasion {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Crash,
         Self::Reboot,
         Self::DockerRestart,
         Self::EventLost,
         Self::CallFailed,
         Self::NameClash,
+        Self::StartUnnoted,
         Self::PayloadRepeated,
         Self::ReportRepeated,
         Self::ReportRefused,

@@ -163,6 +163,8 @@ pub struct Container {
     /// A container that has one must not run.
     pub failure: Option<Failure>,
     pub exit_code: Option<i32>,
+    /// The Docker that was first asked to start it, by the time at which that came up.
+    pub start_asked_of: Option<Timestamp>,
     /// The first start; the observation has the latest.
     pub started_at: Option<Timestamp>,
     pub restarts: u32,
@@ -259,6 +261,7 @@ impl Container {
             pull_failure: None,
             failure: None,
             exit_code: None,
+            start_asked_of: None,
             started_at: None,
             restarts: 0,
             oom_limit: None,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ecsd_lab::sim::{REGISTER, Status};
-use ecsd_lab::{Host, Role, Task, wait};
+use ecsd_lab::{Container, Host, Role, Task, wait};
 
 use crate::support::*;
 
@@ -96,6 +96,32 @@ fn with_live_restore_tasks_outlive_minutes_without_docker() {
     host.end_container(&survivor, "app", 4);
     assert_eq!(host.ecs.await_stopped(&survivor)["app"].exit_code, Some(4));
     assert_eq!(host.unit("NRestarts"), "0");
+}
+
+#[test]
+fn a_container_whose_start_docker_has_forgotten_is_not_started_again() {
+    const HOLDS_BACK_ITS_ANSWER: &str = r#"#!/bin/sh
+runc "$@" || exit
+case " $* " in *" start "*) while [ -e /run/hold ]; do sleep 0.1; done ;; esac
+"#;
+    let daemon = r#"{"default-runtime": "slow", "runtimes": {"slow": {"path": "/opt/slow"}}}"#;
+    let host = Host::builder().file(DAEMON_JSON, daemon).start();
+    host.write("/opt/slow", HOLDS_BACK_ITS_ANSWER);
+    host.sh("chmod +x /opt/slow; mkdir /srv/runs; touch /run/hold");
+    let job = Container::new("job", "echo ran >>/runs/log").mount("runs", "/runs");
+    let task = Task::new("once").host_volume("runs", Some("/srv/runs")).container(job);
+    host.ecs.send(&task);
+    host.await_sh("test -s /srv/runs/log");
+
+    // The agent does not see Docker go.
+    host.sh("systemctl stop ecs; systemctl kill --kill-who=main --signal=KILL docker");
+    host.sh("rm /run/hold; systemctl restart docker");
+    assert_eq!(host.inspect(&task, "job")["State"]["Status"], "created");
+    host.sh("systemctl start ecs");
+
+    let reason = &host.ecs.await_stopped(&task)["job"].reason;
+    assert_starts_with(reason, "CannotStartContainerError: Docker went down while starting it");
+    assert_eq!(host.sh("cat /srv/runs/log"), "ran");
 }
 
 #[test]

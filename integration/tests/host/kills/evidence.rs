@@ -91,7 +91,11 @@ fn agrees(task: Status, reported: &ContainerView, real: &Value) -> bool {
                 && is_same
                 && reported.exit_code == real["State"]["ExitCode"].as_i64()
         }
-        Some("created") | None => task == Status::Stopped && reported.exit_code.is_none(),
+        Some("created") | None => {
+            // Upstream's code for a container whose dependency has failed.
+            let was_let_down = reported.reason.starts_with("CannotStartContainerError: it ");
+            task == Status::Stopped && reported.exit_code == was_let_down.then_some(143)
+        }
         Some(_) => false,
     }
 }
