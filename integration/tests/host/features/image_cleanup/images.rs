@@ -32,8 +32,7 @@ impl Image {
                   rootfs: {{type: "layers", diff_ids: [$layer]}}}}' >config.json
             echo '[{{"Config": "config.json", "RepoTags": ["{name}"], "Layers": ["layer.tar"]}}]' >manifest.json
             tar -c manifest.json config.json layer.tar | docker load >/dev/null
-            # Docker cannot be asked for the id: an eager agent may have removed the image already.
-            echo "sha256:$(sha256sum config.json | cut -c -64)"
+            docker image inspect -f '{{{{.Id}}}}' {name}
             rm -r "$work""#
         ));
         Image { name, id }

@@ -30,11 +30,12 @@ fn what_ecs_did_not_create_goes_only_on_request_and_nothing_goes_too_young() {
     containers_that_ended_long_enough_ago_go(&host);
     assert_kept(&host, &[&tracked.name, &young.name]);
 
+    // This one is the largest, and so the last. An eager agent would take it as it was being made.
+    host.sh("systemctl stop ecs");
+    let last = old_image(&host, "last:1", 64);
     let start = restart_eager(&host, &[UNTRACKED, "NON_ECS_IMAGE_MINIMUM_CLEANUP_AGE=1s"]);
     tracked.await_removed(&host);
     young.await_removed(&host);
-    // This one is the largest, and so the last.
-    let last = old_image(&host, "last:1", 64);
     last.await_removed(&host);
     assert_kept(&host, &[PAUSE_IMAGE, stand_ins::IMAGE]);
     assert!(await_removals(&host, "container", start, 0).is_empty());
