@@ -1,4 +1,4 @@
-//! Amazon Linux 2 has systemd 219, which ignores what it does not know. No test host runs it, so
+//! Amazon Linux 2 has systemd 219, which ignores what it does not know. The test host is newer, so
 //! the units and the D-Bus calls are held to lists of what its source (v219-78) accepts.
 
 use std::fs;
