@@ -71,9 +71,10 @@ impl World {
         }
     }
 
-    /// The agent cannot know whether a start that it had decided on has reached Docker.
+    /// The agent cannot know whether a start that it had decided on has reached Docker. It can
+    /// have decided only on one whose turn had come.
     fn cut_start_short(&mut self, place: Place) {
-        self.tasks[place.task].has_excuse = true;
+        self.tasks[place.task].has_excuse |= rules::dependencies_are_met(self, place);
         if self.now < self[place].locked_until {
             self.tell(format_args!("{place} runs for a moment, unnoted"));
             self.count(Occasion::StartUnnoted);

@@ -199,7 +199,7 @@ fn leftover(world: &World) -> Option<String> {
     faults.iter().find(|(is_so, _)| *is_so).map(|(_, fault)| fault.to_string())
 }
 
-fn dependencies_are_met(world: &World, place: Place) -> bool {
+pub fn dependencies_are_met(world: &World, place: Place) -> bool {
     let Subject { spec, containers, .. } = &world.tasks[place.task];
     spec.containers[place.index].dependencies.iter().all(|on| {
         let other = &containers[spec.index_of(&on.container).expect("one of its containers")];
