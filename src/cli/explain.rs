@@ -4,10 +4,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::last_lines::{self, Run};
-use super::output::{Style, Table, count, from_now, print, print_json, span};
+use super::output::{Cell, Style, Table, count, from_now, print, print_json, span};
 use super::{Exit, logs, lookup, tasks};
 use crate::domain::task::{
-    ContainerSummary, PortSummary, StopCode, TaskSummary, TimelineEntry, short_id,
+    ContainerSummary, LabelSummary, PortSummary, StopCode, TaskSummary, TimelineEntry, short_id,
 };
 
 const DOCKER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -108,6 +108,7 @@ fn container(container: &ContainerSummary, last_lines: &LastLines) -> Table {
     table.field("Port", container.ports.iter().map(port));
     let driver = container.logs.as_ref().map(|logs| logs.driver.clone());
     table.field("Logs", logs::cloud_watch_stream(container).or(driver));
+    table.field("Label", container.labels.iter().map(label));
     let status = [
         Some(container.status.clone()),
         container.exit_code.map(|code| format!("exit code {code}")),
@@ -134,6 +135,11 @@ fn container(container: &ContainerSummary, last_lines: &LastLines) -> Table {
     }
     table.field("Last output", last_lines.get(&*container.name).into_iter().flatten());
     table
+}
+
+fn label(LabelSummary { name, value, status, warning }: &LabelSummary) -> Cell {
+    let status = status.as_ref().map_or(String::new(), |status| format!(" ({status})"));
+    if *warning { Style::Warn } else { Style::Plain }.cell(format!("{name}={value}{status}"))
 }
 
 fn port(PortSummary { container_port, host_port, count, protocol }: &PortSummary) -> String {

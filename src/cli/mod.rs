@@ -11,6 +11,7 @@ mod logs;
 mod lookup;
 mod on_shutdown;
 mod output;
+mod pull;
 mod run;
 mod status;
 mod tasks;
@@ -57,6 +58,7 @@ enum Command {
     #[command(subcommand)]
     Config(config::Command),
     Drain(drain::Arguments),
+    Pull(pull::Arguments),
     /// Run the agent; this is what ecs.service does
     #[command(hide = true)]
     Run,
@@ -125,6 +127,7 @@ fn execute(command: Command) -> Exit {
             Command::Doctor(arguments) => doctor::command::run(arguments).await,
             Command::Config(command) => config::run(command).await,
             Command::Drain(arguments) => drain::run(arguments).await,
+            Command::Pull(arguments) => pull::run(arguments).await,
             Command::Run => run::run().await,
             Command::Wait { timeout } => wait::run(timeout).await,
             Command::BootGate => exit_after(daemon::run_gate_unit().await),

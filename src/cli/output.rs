@@ -147,16 +147,6 @@ pub fn from_now(time: Timestamp) -> String {
     if ahead.is_positive() { format!("in {span}") } else { format!("{span} ago") }
 }
 
-/// In binary units, such as `512B` or `1.5GiB`.
-pub fn size(bytes: f64) -> String {
-    let units = [("GiB", 30), ("MiB", 20), ("KiB", 10)]
-        .map(|(unit, power)| (unit, bytes / 2f64.powi(power)));
-    match units.into_iter().find(|&(_, amount)| amount >= 1.0) {
-        Some((unit, amount)) => format!("{amount:.1}{unit}"),
-        None => format!("{bytes:.0}B"),
-    }
-}
-
 pub fn count(number: impl Display, noun: &str) -> String {
     let number = number.to_string();
     format!("{number} {noun}{}", if number == "1" { "" } else { "s" })

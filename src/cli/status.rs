@@ -5,8 +5,8 @@ use super::Exit;
 use super::output::{Cell, Style, Table, count, from_now, print_json};
 use super::unit_status::UnitStatus;
 use crate::domain::task::{AvailableResources, ResourceAmount, TaskStage};
-use crate::domain::util::{error_chain, version};
-use crate::health::{InstanceStatus, LinkState};
+use crate::domain::util::{error_chain, size, version};
+use crate::health::{HostOptions, InstanceStatus, LinkState, TaskCap};
 use crate::services::admin_socket::{self, AdminError, Phase, StatusReport};
 
 /// Show the agent's status, and what it is waiting for
@@ -70,8 +70,22 @@ fn table(report: &StatusReport) -> Table {
         unreported.map(|changes| Style::Warn.cell(count(changes, "state change"))),
     );
     table.field("Available", report.available.map(capacity));
+    report.options.iter().for_each(|options| add_options(&mut table, options));
     table.field("Version", [version::describe(&report.version, report.commit.as_deref())]);
     table
+}
+
+fn add_options(table: &mut Table, options: &HostOptions) {
+    let TaskCap { memory_mib, cpu_units } = options.task_cap;
+    let caps =
+        [cpu_units.map(|it| format!("{it} CPU units")), memory_mib.map(|it| format!("{it} MiB"))];
+    let caps = Vec::from_iter(caps.into_iter().flatten());
+    table.field("Tasks capped at", (!caps.is_empty()).then(|| caps.join(", ")));
+    table.field("Pre-pull", &options.prepull_images);
+    let log_limit = options.json_file_max_bytes.map(|bytes| size(bytes as f64));
+    table.field("json-file logs", log_limit.map(|limit| format!("rotate at {limit} by default")));
+    table.field("IMDS", options.blocks_bridge_imds.then_some("blocked for bridge tasks"));
+    table.field("Self-healing", options.self_healing.map(|mode| mode.to_string()));
 }
 
 fn phase(phase: Phase) -> Cell {

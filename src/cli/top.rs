@@ -5,9 +5,10 @@ use terminal_size::{Height, terminal_size};
 use tokio::time::sleep;
 
 use super::Exit;
-use super::output::{Cell, Style, Table, count, is_on_terminal, print, print_json, size};
+use super::output::{Cell, Style, Table, count, is_on_terminal, print, print_json};
 use crate::domain::task::short_id;
 use crate::domain::util::error_chain;
+use crate::domain::util::size;
 use crate::features::stats::{TaskUsage, Usage};
 use crate::services::admin_socket::{self, AdminError};
 

@@ -13,6 +13,7 @@ mod identity_check;
 mod interim_server;
 pub mod placement;
 pub mod power_off;
+mod prepull;
 mod probes;
 mod process;
 mod relay;
@@ -28,7 +29,7 @@ mod watchdog;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -49,7 +50,9 @@ use crate::domain::task::AvailableResources;
 use crate::domain::util::error_chain;
 use crate::features::stats::Stats;
 use crate::features::{Associations, FeatureRoutes, TaskProtection};
-use crate::health::{Condition, Conditions, CrashTracker, Heartbeats, Metrics, Outage};
+use crate::health::{
+    Condition, Conditions, CrashTracker, Heartbeats, HostOptions, Metrics, Outage,
+};
 use crate::platform::linux::run_files::{RUN_DIRECTORY, RunDirectory};
 use crate::platform::linux::{blocking, run_files};
 use crate::platform::net;
@@ -75,6 +78,7 @@ struct Daemon {
     conditions: Conditions,
     heartbeats: Heartbeats,
     metrics: Metrics,
+    options: Arc<SetOnce<HostOptions>>,
     crash_tracker: CrashTracker,
     registry: TaskRegistryWriter,
     unreported_changes: watch::Sender<usize>,
@@ -106,6 +110,7 @@ impl Daemon {
             registry,
             heartbeats,
             metrics,
+            options: Arc::default(),
             conditions: Conditions::default(),
             crash_tracker: CrashTracker::start(),
             unreported_changes: watch::Sender::default(),
@@ -268,6 +273,7 @@ impl Daemon {
     ) {
         let agent = AgentMetrics {
             metrics: self.metrics.clone(),
+            options: self.options.clone(),
             health: self.conditions.subscribe(),
             lookups,
             unreported_changes: self.unreported_changes.subscribe(),
@@ -292,6 +298,7 @@ impl Daemon {
             registry: self.registry.reader(),
             unreported_changes: self.unreported_changes.subscribe(),
             available_resources: self.available_resources.subscribe(),
+            options: self.options.clone(),
             is_boot_gate: false,
             ..AdminServer::without_tasks(&self.conditions, self.user_data_commands.subscribe())
         };

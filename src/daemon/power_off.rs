@@ -70,7 +70,10 @@ pub async fn serve(
 
 /// At worst, a task's containers stop one after the other.
 fn max_stop_duration(registry: &TaskRegistry, default_grace: Duration) -> Duration {
-    let grace = |container: &ContainerSpec| container.stop_timeout.unwrap_or(default_grace);
+    let grace = |container: &ContainerSpec| {
+        let timeout = container.stop_timeout.unwrap_or(default_grace);
+        if container.extensions().pre_stop.is_some() { timeout * 2 } else { timeout }
+    };
     let running = registry.tasks().into_iter().filter(|task| task.status < Status::Stopped);
     let stops = running.map(|task| task.spec.containers.iter().map(grace).sum::<Duration>());
     stops.max().unwrap_or_default() + STOP_MARGIN

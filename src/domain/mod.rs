@@ -4,5 +4,6 @@ pub mod config;
 pub mod go_agent;
 pub mod gpu;
 pub mod identity;
+pub mod self_healing;
 pub mod task;
 pub mod util;

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use ipnet::IpNet;
 
 use super::{Capability, Feature, FeatureError, pause};
-use crate::domain::config::TASK_ADDRESS;
+use crate::domain::config::{IMDS_IPV4, TASK_ADDRESS};
 use crate::domain::task::{ProxyConfiguration, RequiredCapability, Task, TaskSpec};
 use crate::domain::util::parse_network;
 use crate::platform::docker::Docker;
@@ -17,7 +17,6 @@ use crate::platform::net::firewall::{Family, Table};
 
 const EGRESS: &str = "APPMESH_EGRESS";
 const INGRESS: &str = "APPMESH_INGRESS";
-const INSTANCE_METADATA: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 enum ProxyError {
@@ -66,7 +65,7 @@ impl Redirect {
         }
         let ports = list(proxy, "EgressIgnoredPorts", port_range)?;
         egress.extend(ports.iter().map(|ports| format!("-p tcp --dport {ports} -j RETURN")));
-        let always = [TASK_ADDRESS, INSTANCE_METADATA].map(|it| IpNet::from(IpAddr::V4(it)));
+        let always = [TASK_ADDRESS, IMDS_IPV4].map(|it| IpNet::from(IpAddr::V4(it)));
         let networks = list(proxy, "EgressIgnoredIPs", parse_network)?.into_iter().chain(always);
         let networks = networks.filter(|network| network.addr().is_ipv4());
         egress.extend(networks.map(|network| format!("-p tcp -d {network} -j RETURN")));

@@ -10,6 +10,7 @@ use super::{FeatureError, Features, MetricGroup, Unsupported, VolumeUse, service
 use crate::domain::gpu::GpuDevice;
 use crate::domain::task::{ContainerSpec, EbsVolume, ImageUse, RequiredCapability, Task};
 use crate::domain::util::Login;
+use crate::health::TaskCap;
 
 /// A feature is `None` if it is turned off, and in the simulation.
 #[derive(Default)]
@@ -19,11 +20,16 @@ pub(super) struct Delegates {
     pub secrets: Option<Arc<Secrets>>,
     pub ebs: Option<Arc<Ebs>>,
     pub gpus: Vec<GpuDevice>,
+    pub task_cap: TaskCap,
 }
 
 impl Features {
     pub fn gpus(&self) -> &[GpuDevice] {
         &self.delegates.gpus
+    }
+
+    pub fn task_cap(&self) -> TaskCap {
+        self.delegates.task_cap
     }
 
     /// Records the images that upstream's tasks have used, for image cleanup.

@@ -12,7 +12,7 @@ use super::*;
 use crate::domain::config::{Config, FeatureMode};
 use crate::domain::gpu::GpuReport;
 use crate::domain::identity::Placement;
-use crate::health::{Conditions, Heartbeats};
+use crate::health::{Conditions, Heartbeats, OptionMetrics};
 use crate::platform::aws::{Aws, Ecs, Imds};
 use crate::platform::docker::{Docker, DockerError};
 use crate::platform::systemd::Manager;
@@ -31,6 +31,7 @@ pub struct FeatureContext<'a> {
     pub registry: &'a TaskRegistry,
     pub conditions: &'a Conditions,
     pub heartbeats: &'a Heartbeats,
+    pub metrics: &'a OptionMetrics,
     pub gpu_report: &'a watch::Sender<GpuReport>,
 }
 
@@ -89,14 +90,20 @@ impl Features {
         let (setup, pause) = (setup?, pause?);
 
         let mut list = Self { registry: Some(host.registry.clone()), ..Self::default() };
+        list.add(max_runtime::MaxRuntime);
+        list.add(disk_limit::DiskLimit::new(host, setup.root.clone()));
         list.delegates.disk = Some(list.add(disk::Disk::new(host, setup.root, setup.image_store)));
         list.delegates.registries =
             Some(list.add(registries::Registries::new(&aws_client, &config.features.logins)));
         list.add(environment_files::EnvironmentFiles::new(&aws_client));
+        // Before any secret is added, so that no secret is expanded.
+        list.add(expand_env::ExpandEnv::new(host));
         list.add(endpoints::Endpoints::new(config));
         list.add(firelens::Firelens::new(host, &aws_client));
-        list.delegates.secrets = Some(list.add(secrets::Secrets::new(&aws_client)));
-        list.add(logs::Logs::new(config, &placement.region));
+        let secrets = list.add(secrets::Secrets::new(&aws_client));
+        list.add(secrets::SecretFiles::new(host, secrets.clone(), setup.has_selinux));
+        list.delegates.secrets = Some(secrets);
+        list.add(logs::Logs::new(config, &placement.region, setup.default_log_driver));
         list.add(region::Region::new(&placement.region, docker));
         list.delegates.gpus =
             list.add(accelerators::Accelerators::detect(host).await).devices.clone();
@@ -116,30 +123,42 @@ impl Features {
         }
         let cgroups = cgroup::TaskCgroups::detect(host, setup.uses_systemd_cgroups);
         if let Some(cgroups) = limits.detect_if_enabled(cgroups).await? {
+            list.delegates.task_cap = list.add(cgroup::ParentCap::new(host, cgroups.clone())).cap;
             list.add(cgroups);
         }
-
-        // The rest need pause containers.
         match pause {
-            Ok(pause) => drop(list.add(pause)),
+            Ok(pause) => list.add_networks(host, pause, awsvpc?).await?,
             Err(reason) => {
                 if awsvpc?.is_some() {
                     eni.warn_or_fail(&reason)?;
                 }
                 let cause = error_chain(&reason);
                 tracing::warn!("Continuing without shared namespaces and Service Connect: {cause}");
-                return Ok(list);
             }
         }
-        let has_awsvpc = awsvpc?.map(|awsvpc| list.add(awsvpc)).is_some();
-        if !config.instance.is_external {
-            list.add(service_connect::ServiceConnect::detect(host).await?);
+        // A stop takes these in reverse: first the delay, then the command, then Service Connect's drain.
+        list.add(pre_stop::PreStop::new(host));
+        list.add(stop_delay::StopDelay::new(host));
+        Ok(list)
+    }
+
+    /// The features that need pause containers.
+    async fn add_networks(
+        &mut self,
+        host: &FeatureContext<'_>,
+        pause: Pause,
+        awsvpc: Option<awsvpc::Awsvpc>,
+    ) -> Result<(), DetectError> {
+        self.add(pause);
+        let has_awsvpc = awsvpc.map(|awsvpc| self.add(awsvpc)).is_some();
+        if !host.config.instance.is_external {
+            self.add(service_connect::ServiceConnect::detect(host).await?);
         }
         // After Service Connect, which replaces the `nat` table that this adds to.
         if has_awsvpc {
-            list.add(app_mesh::AppMesh { docker: docker.clone() });
+            self.add(app_mesh::AppMesh { docker: host.docker.clone() });
         }
-        Ok(list)
+        Ok(())
     }
 
     fn add<F: Feature + 'static>(&mut self, feature: F) -> Arc<F> {

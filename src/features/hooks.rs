@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Capability, FeatureRoute};
-use crate::domain::task::{AgentStatus, ContainerRequest, RequiredCapability, Task};
+use super::{Capability, FeatureRoute, TaskHandle};
+use crate::domain::task::{ContainerRequest, RequiredCapability, Task};
 
 pub type FeatureError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -14,9 +14,6 @@ pub type FeatureError = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct TaskFailure(#[source] pub FeatureError);
-
-/// Reports the status of a container's managed agent to ECS.
-pub type AgentStatusSink = dyn Fn(AgentStatus) + Send + Sync;
 
 /// The lifecycle hooks are listed in the order in which they run. Each may run again after a crash,
 /// so each must be idempotent. `index` is a container's position in the task.
@@ -74,18 +71,26 @@ pub trait Feature: Send + Sync {
         Ok(None)
     }
 
+    /// Starts once one of the task's own containers runs, and is cancelled when the task begins to stop.
+    async fn while_task_runs(&self, _: &Task, _: &TaskHandle) {}
+
     /// Starts with each run of a container, and is cancelled at its end. An error is only logged.
     async fn while_running(
         &self,
         _: &Task,
         _index: usize,
-        _: &AgentStatusSink,
+        _: &TaskHandle,
     ) -> Result<(), FeatureError> {
         Ok(())
     }
 
-    /// The container is stopped even if this fails.
-    async fn before_stop(&self, _: &Task, _index: usize) -> Result<(), FeatureError> {
+    /// The stop signal waits for this, and is sent even if this fails.
+    async fn before_stop(
+        &self,
+        _: &Task,
+        _index: usize,
+        _: &TaskHandle,
+    ) -> Result<(), FeatureError> {
         Ok(())
     }
 

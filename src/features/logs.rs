@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 
 use super::{Capability, Feature, FeatureError};
-use crate::domain::config::Config;
+use crate::domain::config::{Config, JsonFileLimit};
 use crate::domain::task::{ContainerRequest, Task};
 use crate::platform::aws;
 
@@ -15,10 +15,12 @@ pub struct Logs {
     offers_execution_role: bool,
     is_ipv6_only: bool,
     region: String,
+    default_driver: String,
+    json_file_limit: Option<JsonFileLimit>,
 }
 
 impl Logs {
-    pub fn new(config: &Config, region: &str) -> Self {
+    pub fn new(config: &Config, region: &str, default_driver: String) -> Self {
         let listed = config.instance.log_drivers.iter().copied();
         Self {
             // `awsfirelens` is not a Docker log driver; the FireLens feature advertises it.
@@ -26,6 +28,21 @@ impl Logs {
             offers_execution_role: config.features.awslogs_execution_role,
             is_ipv6_only: config.aws.is_ipv6_only,
             region: region.to_owned(),
+            default_driver,
+            json_file_limit: config.features.json_file_limit,
+        }
+    }
+
+    fn limit_json_file(&self, request: &mut ContainerRequest) {
+        let Some(JsonFileLimit { bytes_per_file, files }) = self.json_file_limit else { return };
+        let driver = request.log_driver();
+        if driver.as_ref().unwrap_or(&self.default_driver) == "json-file"
+            && request.log_option("max-size").is_none()
+        {
+            request.set_log_option("max-size", &bytes_per_file.to_string());
+            if request.log_option("max-file").is_none() {
+                request.set_log_option("max-file", &files.to_string());
+            }
         }
     }
 
@@ -63,6 +80,7 @@ impl Feature for Logs {
         {
             request.set_log_option("max-buffer-size", "10m");
         }
+        self.limit_json_file(request);
         if let Some(endpoint) = self.endpoint(request).await {
             request.set_log_option("awslogs-endpoint", &endpoint);
         }

@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::files::{self, FileError};
 use super::reason::prefixed;
-use super::{AgentStatusSink, Feature, FeatureContext, FeatureError};
+use super::{Feature, FeatureContext, FeatureError, TaskHandle};
 use crate::domain::task::{ContainerRequest, Observation, Task, TaskArn};
 use crate::platform::aws::{Imds, ImdsError};
 use crate::state::TaskRegistry;
@@ -152,7 +152,7 @@ impl Feature for MetadataFile {
         &self,
         task: &Task,
         index: usize,
-        _: &AgentStatusSink,
+        _: &TaskHandle,
     ) -> Result<(), FeatureError> {
         if task.spec.containers[index].kind.is_internal() {
             return Ok(());

@@ -10,20 +10,25 @@ mod cgroup;
 mod delegates;
 mod detect;
 mod disk;
+mod disk_limit;
 mod ebs;
 mod efs;
 mod endpoints;
 mod environment_files;
 mod exec;
+mod expand_env;
 mod fault_injection;
 mod files;
 mod firelens;
 mod gmsa;
+mod handle;
 mod hooks;
 mod logs;
+mod max_runtime;
 mod metadata_file;
 mod mounts;
 mod pause;
+mod pre_stop;
 mod preparation;
 mod reason;
 mod region;
@@ -33,8 +38,10 @@ mod saved_state;
 mod secrets;
 mod service_connect;
 pub mod stats;
+mod stop_delay;
 mod task_protection;
 mod volumes;
+mod wall_clock;
 
 use std::error::Error;
 use std::net::Ipv4Addr;
@@ -51,15 +58,18 @@ use crate::state::TaskRegistry;
 pub use associations::Associations;
 pub use capability::{Capability, enabled};
 pub use detect::{FeatureContext, Unavailable};
-pub use disk::Space;
+pub use disk::{RequestedImages, Space};
 pub use ebs::VolumeUse;
 pub use efs::mount_point as efs_mount_point;
 pub use exec::program_in as exec_program_in;
 pub use gmsa::saved_leases as saved_kerberos_leases;
-pub use hooks::{AgentStatusSink, Feature, FeatureError, TaskFailure};
+pub use handle::TaskHandle;
+pub use hooks::{Feature, FeatureError, TaskFailure};
 pub use mounts::has_mount;
 pub use reason::{is_bus_outage, stop_reason};
+pub use registries::HostPuller;
 pub use routes::{FeatureRoute, FeatureRoutes, RouteLimit, RouteMatch, RouteRequest};
+pub use saved_state::SavedState;
 #[cfg(test)]
 pub use service_connect::Series;
 pub use service_connect::{MetricGroup, relay};
@@ -165,11 +175,15 @@ impl Features {
         }
     }
 
-    pub async fn while_running(&self, task: &Task, index: usize, status_sink: &AgentStatusSink) {
+    pub async fn while_task_runs(&self, task: &Task, handle: &TaskHandle) {
+        join_all(self.list.iter().map(|feature| feature.while_task_runs(task, handle))).await;
+    }
+
+    pub async fn while_running(&self, task: &Task, index: usize, handle: &TaskHandle) {
         let mut workers = Vec::new();
         for feature in &self.list {
             workers.push(async move {
-                let result = feature.while_running(task, index, status_sink).await;
+                let result = feature.while_running(task, index, handle).await;
                 result.unwrap_or_else(|error| {
                     let name = &task.spec.containers[index].name;
                     warn(&task.spec.arn, &format!("Container {name}"), &*error)
@@ -192,8 +206,13 @@ impl Features {
         Ok(address)
     }
 
-    pub async fn before_stop(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
-        self.run_teardown_hooks(|feature| feature.before_stop(task, index)).await
+    pub async fn before_stop(
+        &self,
+        task: &Task,
+        index: usize,
+        handle: &TaskHandle,
+    ) -> Result<(), FeatureError> {
+        self.run_teardown_hooks(|feature| feature.before_stop(task, index, handle)).await
     }
 
     /// Errors are only logged, since the task stops regardless.

@@ -41,6 +41,10 @@ impl<T: Default + DeserializeOwned> SavedState<T> {
         }
     }
 
+    pub async fn delete(self) {
+        let _ = tokio::fs::remove_file(self.path).await;
+    }
+
     async fn read(&self) -> Option<T> {
         let json = tokio::fs::read(&self.path).await;
         let value = json.and_then(|json| Ok(serde_json::from_slice(&json)?));

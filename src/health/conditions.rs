@@ -45,6 +45,8 @@ pub enum Condition {
     ShuttingDown,
     /// EC2 has given notice, and ECS has yet to accept the request to drain.
     DrainPending,
+    /// Self-healing has drained the instance, or is about to.
+    SelfHealing,
     /// ECS last said that the instance is DRAINING.
     Draining,
     /// The agent runs with different settings from those in the files, to protect its live tasks.
@@ -74,6 +76,10 @@ pub enum Condition {
     GpuFailed,
     MpsUnreachable,
     GpuUnmonitored,
+    /// An image of `ECSD_PREPULL_IMAGES` has not been pulled yet.
+    PrepullIncomplete,
+    /// Tasks could use the memory or CPU that is reserved for the host.
+    ReservedNotEnforced,
     JournalStalled,
     InstanceCredentialsExpiring,
     TaskCredentialsExpiring,
@@ -157,7 +163,7 @@ pub struct HostHealth {
     pub tcs: LinkState,
     pub instance: Option<InstanceStatus>,
     /// Why the agent has set the instance to DRAINING, if it did.
-    pub(super) drain_reason: Option<String>,
+    pub drain_reason: Option<String>,
 }
 
 impl HostHealth {

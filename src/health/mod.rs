@@ -6,6 +6,7 @@ mod crash_tracker;
 mod handles;
 mod heartbeat;
 mod metrics;
+mod options;
 mod outage;
 
 pub use conditions::{ActiveCondition, Cause, Condition, HostHealth, InstanceStatus, LinkState};
@@ -14,5 +15,6 @@ pub use handles::{
     ConditionHandle, Conditions, HealthReceiver, InstanceStatusHandle, Link, LinkHandle,
 };
 pub use heartbeat::{Heartbeat, Heartbeats};
-pub use metrics::{Metrics, TaskMetrics};
+pub use metrics::{Metrics, OptionMetrics, Outcomes, TaskMetrics};
+pub use options::{HostOptions, TaskCap};
 pub use outage::Outage;

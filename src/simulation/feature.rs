@@ -9,7 +9,7 @@ use super::containers::Slot;
 use super::scenario::Poison;
 use super::world::World;
 use crate::domain::task::{ContainerRequest, RequiredCapability, Task};
-use crate::features::{Feature, FeatureError};
+use crate::features::{Feature, FeatureError, TaskHandle};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Resources {
@@ -107,7 +107,7 @@ impl Feature for SimBackend {
         .await
     }
 
-    async fn before_stop(&self, task: &Task, _: usize) -> Result<(), FeatureError> {
+    async fn before_stop(&self, task: &Task, _: usize, _: &TaskHandle) -> Result<(), FeatureError> {
         self.hook(task, (Some(Poison::BeforeStop), Failure::IsHarmless), |_, _| {}).await
     }
 

@@ -50,7 +50,7 @@ pub use self::region::arn_in;
 pub use self::services::{
     CREATE_LOG_GROUP, CREATE_LOG_STREAM, DESCRIBE_TAGS, GET_BUCKET_LOCATION, GET_CALLER_IDENTITY,
     GET_ECR_TOKEN, GET_OBJECT, GET_PARAMETERS, GET_PROTECTION, GET_SECRET, HEAD_BUCKET, LIST_TAGS,
-    LogEvent, PUT_LOG_EVENTS, SecretVersion, UPDATE_PROTECTION,
+    LogEvent, PUT_LOG_EVENTS, SET_INSTANCE_HEALTH, SecretVersion, UPDATE_PROTECTION,
 };
 pub(crate) use self::sigv4::sha256_hex;
 pub use self::task::{Container, Role, TEST_IMAGE, Task};

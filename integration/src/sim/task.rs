@@ -192,6 +192,12 @@ impl Container {
         self
     }
 
+    /// Adds one of `dockerLabels`.
+    pub fn label(mut self, name: &str, value: &str) -> Container {
+        self.config["Labels"][name] = value.into();
+        self
+    }
+
     pub fn image(self, image: &str) -> Container {
         self.set("image", image)
     }

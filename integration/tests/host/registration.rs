@@ -107,7 +107,8 @@ fn errors_that_no_retry_can_fix_are_exit_5() {
     start();
     assert_gives_up("ecs.os-family");
 
-    assert_eq!(host.ecs.received(REGISTER).len(), 3);
+    // Each of the two refusals is repeated once, without the attributes for labels.
+    assert_eq!(host.ecs.received(REGISTER).len(), 5);
     assert_eq!(host.ecs.connections(), 0);
 }
 

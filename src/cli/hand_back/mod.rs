@@ -198,6 +198,9 @@ impl HandBack {
         }
         let identity = contents.identity.take().ok_or(HandBackError::NotRegistered)?;
         let mut losses = export::losses(&contents.tasks, &contents.attachments);
+        if self.config.host.firewall.block_bridge_imds {
+            losses.extend(export::imds_block_losses(&contents.tasks));
+        }
         let files =
             Sources::line_files().map(|it| config_files::read_file(&it).unwrap_or_default());
         let mut cluster = export::cluster_setting(&files, &self.sources);

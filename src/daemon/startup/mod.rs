@@ -1,6 +1,7 @@
 //! The second half of start-up: from the instance metadata to a connection with ECS.
 
 mod launch;
+mod options;
 mod resolve;
 
 use std::pin::pin;
@@ -17,13 +18,13 @@ use crate::domain::config::{Config, DockerHost};
 use crate::domain::identity::{Attributes, Identity, Placement};
 use crate::features::stats::Stats;
 use crate::features::{FeatureContext, Features};
-use crate::health::{Condition, ConditionHandle, Outage};
+use crate::health::{Condition, ConditionHandle, HostOptions, Outage};
 use crate::platform::aws::{Aws, Ecs, Imds};
 use crate::platform::docker::Docker;
 use crate::platform::linux::{blocking, machine};
 use crate::platform::net;
 use crate::services::admin_socket::Dependencies;
-use crate::services::control_plane::{Registrar, auto_scaling, capabilities};
+use crate::services::control_plane::{Registrar, capabilities};
 use crate::state::CredentialStore;
 use crate::state::store::{Contents, Store};
 
@@ -71,12 +72,8 @@ impl Startup<'_> {
         if saved.is_none() {
             self.check_data_source(&metadata).await?;
         }
-        if let Some(imds) = &imds
-            && config.boot.wait_in_warm_pool
-            && !saved.as_ref().is_some_and(identity_check::is_registered_since_boot)
-        {
-            auto_scaling::until_in_service(imds, &self.starting).await;
-        }
+        self.start_self_healing(&config, &aws, &ecs, imds.clone());
+        self.warm_up(&config, saved.as_ref(), &aws, imds.as_deref()).await;
 
         let clients = self.connect_clients(&config, &placement, imds, aws, ecs).await?;
         let is_takeover = takeover.is_some();
@@ -140,9 +137,11 @@ impl Startup<'_> {
             registry: &daemon.registry,
             conditions: &daemon.conditions,
             heartbeats: &daemon.heartbeats,
+            metrics: &daemon.metrics.options,
             gpu_report: &daemon.gpu_report,
         };
         let features = self.waiting_for("Docker").retry(|| Features::detect(&host)).await?;
+        let _ = daemon.options.set(HostOptions::new(config, features.task_cap()));
         features.add_routes_to(&daemon.feature_routes);
         Ok(Clients { imds, aws, ecs, docker, features: features.into() })
     }

@@ -43,6 +43,7 @@ pub struct Roots {
 /// Overrides of the AWS service endpoints.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Endpoints {
+    pub auto_scaling: Option<String>,
     pub ec2: Option<String>,
     pub ecr: Option<String>,
     pub ecs: Option<String>,
@@ -142,6 +143,7 @@ fn endpoints(r: &mut Reader) -> Endpoints {
         (r.get("AWS_ENDPOINT_URL", url("https")), r.get("ECS_BACKEND_HOST", url("https")));
     let mut own = |key| r.get(key, url("https")).or_else(|| for_all.clone());
     Endpoints {
+        auto_scaling: own("AWS_ENDPOINT_URL_AUTO_SCALING"),
         ec2: own("AWS_ENDPOINT_URL_EC2"),
         ecr: own("AWS_ENDPOINT_URL_ECR"),
         ecs: backend.or_else(|| own("AWS_ENDPOINT_URL_ECS")),

@@ -18,6 +18,21 @@ pub struct Features {
     pub nvidia_runtime: String,
     pub neuron: bool,
     pub gmsa: Gmsa,
+    pub json_file_limit: Option<JsonFileLimit>,
+}
+
+/// For a container whose `json-file` log has no limit of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct JsonFileLimit {
+    pub bytes_per_file: u64,
+    pub files: u32,
+}
+
+impl JsonFileLimit {
+    fn read(r: &mut Reader) -> Option<Self> {
+        let files = r.get_or("ECSD_JSON_FILE_MAX_FILES", "2", values::number(1..=1000));
+        Some(Self { bytes_per_file: r.get("ECSD_JSON_FILE_MAX_SIZE", values::bytes)?, files })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,6 +78,7 @@ impl Features {
             nvidia_runtime: r.get_or("ECS_NVIDIA_RUNTIME", "nvidia", values::text),
             neuron: r.flag("ECS_ENABLE_INF_SUPPORT", false),
             gmsa: Gmsa::read(r),
+            json_file_limit: JsonFileLimit::read(r),
         }
     }
 }

@@ -19,6 +19,7 @@ pub enum DockerHost {
 pub struct Firewall {
     pub protect_loopback: bool,
     pub protect_introspection: bool,
+    pub block_bridge_imds: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,6 +47,7 @@ impl Host {
             firewall: Firewall {
                 protect_loopback: !r.flag("ECS_SKIP_LOCALHOST_TRAFFIC_FILTER", false),
                 protect_introspection: !r.flag("ECS_ALLOW_OFFHOST_INTROSPECTION_ACCESS", false),
+                block_bridge_imds: r.flag("ECSD_BRIDGE_BLOCK_IMDS", false),
             },
             logs: Logs::read(r),
             rate_limit: r.get_or("ECS_TASK_METADATA_RPS_LIMIT", "40,60", rate_limit),

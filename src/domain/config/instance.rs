@@ -32,6 +32,7 @@ pub struct Instance {
     /// Whether the EC2 instance's tags are added. `tags` wins on a conflict.
     pub propagates_tags: bool,
     pub reserved_memory_mib: u32,
+    pub reserved_cpu_units: u32,
     pub reserved_tcp_ports: Vec<u16>,
     pub reserved_udp_ports: Vec<u16>,
     pub detailed_os: Option<String>,
@@ -56,6 +57,7 @@ impl Instance {
                 values::one_of(&[("none", false), ("ec2_instance", true)]),
             ),
             reserved_memory_mib: r.get_or("ECS_RESERVED_MEMORY", "0", values::mebibytes),
+            reserved_cpu_units: r.get_or("ECSD_RESERVED_CPU", "0", values::cpu_units),
             reserved_tcp_ports: r.get_or(
                 "ECS_RESERVED_PORTS",
                 "[22,2375,2376,51678,51679]",

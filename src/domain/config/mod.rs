@@ -17,15 +17,18 @@ mod instance;
 pub mod invariants;
 mod json;
 mod keys;
+pub mod label_value;
 mod limits;
 mod lines;
 mod logs;
+mod prepull;
 mod problem;
 mod prometheus;
 #[cfg(test)]
 mod properties;
 mod reader;
 mod registries;
+mod self_healing;
 mod sources;
 mod tasks;
 mod telemetry;
@@ -33,7 +36,7 @@ mod telemetry;
 mod tests;
 mod values;
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 pub use aws::{Aws, Proxy, Roots};
 pub use awsvpc::Awsvpc;
@@ -43,17 +46,19 @@ pub use cleanup::Cleanup;
 pub use cleanup::Untracked;
 pub use cluster::Cluster;
 pub use duration::timeout;
-pub use features::Features;
+pub use features::{Features, JsonFileLimit};
 pub use host::{DockerHost, Firewall, Host, RateLimit};
 pub use instance::Instance;
 pub use json::is_agent_configuration;
 pub use limits::read_stream;
 pub use lines::{decode, variables_in};
 pub use logs::{LogFile, LogFormat, LogLevel, Logs, Rollover};
+pub use prepull::{PrePull, image_name};
 pub use problem::{ConfigProblem, Origin, Severity};
 pub use prometheus::Prometheus;
 pub use reader::Setting;
 pub use registries::Logins;
+pub use self_healing::{HealingMode, SelfHealing};
 pub use sources::{HostFacts, Sources};
 pub use tasks::{Cgroups, PullBehavior, Tasks};
 pub use telemetry::Telemetry;
@@ -62,6 +67,8 @@ pub const INTROSPECTION_PORT: u16 = 51678;
 pub const TASK_PORT: u16 = 51679;
 /// Where tasks request their credentials and metadata. The firewall redirects it to [`TASK_PORT`].
 pub const TASK_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 170, 2);
+pub const IMDS_IPV4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+pub const IMDS_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
 /// The setting of a feature that is on by default, but that some hosts cannot provide.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,6 +89,9 @@ pub struct Config {
     pub features: Features,
     pub host: Host,
     pub instance: Instance,
+    pub prepull: PrePull,
+    /// `None` if it is off.
+    pub self_healing: Option<SelfHealing>,
     pub tasks: Tasks,
     pub telemetry: Telemetry,
 }
@@ -115,8 +125,11 @@ impl Config {
             features: Features::read(&mut reader, instance.is_external),
             host: Host::read(&mut reader),
             instance,
+            prepull: PrePull::read(&mut reader),
+            self_healing: SelfHealing::read(&mut reader),
             telemetry: Telemetry::read(&mut reader),
         };
+        config.cleanup.excluded.extend(config.prepull.images.iter().cloned());
         let reserved = &mut config.instance.reserved_tcp_ports;
         let port = config.host.prometheus.map(|prometheus| prometheus.port);
         reserved.extend(port.filter(|port| !reserved.contains(port)));

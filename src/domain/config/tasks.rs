@@ -114,6 +114,8 @@ pub struct Cgroups {
     pub pids_limit: Option<u32>,
     /// On cgroup v2, give a container without a memory limit its task's.
     pub propagate_memory_limit: bool,
+    /// Keep tasks from using the memory and CPU that are reserved for the host.
+    pub enforces_reserved: bool,
 }
 
 impl Cgroups {
@@ -124,6 +126,7 @@ impl Cgroups {
             cpu_period: r.get_or("ECS_CGROUP_CPU_PERIOD", "100ms", cpu_period),
             pids_limit: r.get("ECS_TASK_PIDS_LIMIT", values::number(1..=4_194_304)),
             propagate_memory_limit: r.flag("ECS_PROPAGATE_TASK_MEMORY_LIMIT_CGROUPV2", false),
+            enforces_reserved: r.flag("ECSD_ENFORCE_RESERVED", true),
         }
     }
 }

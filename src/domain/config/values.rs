@@ -104,14 +104,53 @@ pub fn one_of<T: Copy>(choices: &'static [(&'static str, T)]) -> impl Fn(&str) -
     }
 }
 
-pub fn mebibytes(text: &str) -> Parsed<u32> {
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let scale = match unit.trim().to_lowercase().as_str() {
-        "" | "m" | "mb" | "mi" | "mib" => Some(1),
-        "g" | "gb" | "gi" | "gib" => Some(1024),
+/// The number, and its unit in lower case.
+fn split_unit(text: &str) -> (&str, String) {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    (&text[..end], text[end..].trim().to_lowercase())
+}
+
+/// As in Docker's memory sizes, `MB` means the same as `MiB`.
+fn bytes_in(unit: &str) -> Option<u64> {
+    match unit.strip_suffix('b').unwrap_or(unit) {
+        "k" | "ki" => Some(1 << 10),
+        "m" | "mi" => Some(1 << 20),
+        "g" | "gi" => Some(1 << 30),
+        "t" | "ti" => Some(1 << 40),
         _ => None,
-    };
+    }
+}
+
+/// A size of at least 1 KiB. A number without a unit is ambiguous.
+pub fn bytes(text: &str) -> Parsed<u64> {
+    let (number, unit) = split_unit(text);
+    match number.parse::<f64>().ok().zip(bytes_in(&unit)).map(|(it, scale)| it * scale as f64) {
+        Some(bytes @ 1024.0..1e18) => exact(bytes as u64),
+        _ => Err("write a size with a unit, such as 500MiB or 10GiB".into()),
+    }
+}
+
+/// ECS's CPU units, of which a vCPU has 1024. A fraction can only mean vCPUs.
+pub fn cpu_units(text: &str) -> Parsed<u32> {
+    if let Ok(units) = text.parse() {
+        return exact(units);
+    }
+    let (number, unit) = split_unit(text);
+    match (number.parse::<f64>(), unit.trim_end_matches('s')) {
+        (Ok(vcpus), unit)
+            if ["vcpu", "cpu", "core"].contains(&unit) || (vcpus < 1.0 && unit.is_empty()) =>
+        {
+            let units = (vcpus * 1024.0).round() as u32;
+            repaired(units, format!("was read as {units} CPU units"), units)
+        }
+        _ => Err("write a whole number of CPU units, such as 256 for a quarter of a vCPU".into()),
+    }
+}
+
+pub fn mebibytes(text: &str) -> Parsed<u32> {
+    let (digits, unit) = split_unit(text);
+    let scale = if unit.is_empty() { Some(1) } else { bytes_in(&unit).map(|it| (it >> 20) as u32) };
+    let scale = scale.filter(|&scale| scale > 0);
     match scale.and_then(|scale| digits.parse::<u32>().ok()?.checked_mul(scale)) {
         Some(size) if unit.is_empty() => exact(size),
         Some(size) => repaired(size, format!("was read as {size} MiB"), size),

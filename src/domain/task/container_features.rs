@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::Extensions;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ContainerFeatures {
     pub secrets: Vec<SecretRef>,
@@ -20,6 +22,7 @@ pub struct ContainerFeatures {
     pub gpu_share: Option<Result<GpuShare, &'static str>>,
     /// Such as `credentialspec:file:///etc/ecs/web.json`.
     pub credential_spec: Option<String>,
+    pub extensions: Extensions,
 }
 
 /// The part of a GPU that NVIDIA's Multi-Process Service (MPS) lets a container use.
@@ -57,9 +60,11 @@ pub fn is_credential_spec(security_option: &Value) -> bool {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SecretRef {
-    /// The name of the environment variable or log option.
+    /// The name of the environment variable, file or log option.
     pub name: String,
     pub is_log_option: bool,
+    /// It is named in `x-ecsd.secret-files`.
+    pub is_file: bool,
     pub store: SecretStore,
     pub region: String,
     pub value_from: String,

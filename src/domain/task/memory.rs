@@ -27,11 +27,16 @@ pub enum MemoryLimit {
     Container,
     Task,
     Host,
-    /// The limit of a cgroup that the agent did not create.
+    /// Any limit that is not in the task definition.
     Other,
 }
 
 impl OomKill {
+    fn is_at_parent_of_tasks(&self) -> bool {
+        let name = self.full_cgroup.as_ref().and_then(|path| path.rsplit('/').next());
+        matches!(name, Some("ecs" | "ecstasks.slice"))
+    }
+
     fn limit(&self, docker_id: &str, task_id: &str) -> MemoryLimit {
         let Some(full) = &self.full_cgroup else { return MemoryLimit::Host };
         match full.rsplit('/').next().unwrap_or_default() {
@@ -88,6 +93,7 @@ impl Task {
         let docker_id = self.containers[index].docker_id().unwrap_or_default();
         let limit = kill.limit(docker_id, self.spec.arn.id());
         self.containers[index].oom_limit = Some(limit);
+        self.containers[index].is_oom_limit_shared = kill.is_at_parent_of_tasks();
         self.containers[index].oom_at = Some(now);
         let victim = kill
             .program
@@ -123,6 +129,9 @@ impl Task {
                 format!("the task's limit of {mib} MiB")
             }
             (MemoryLimit::Host, ..) => "the host's total memory".into(),
+            _ if self.containers[index].is_oom_limit_shared => {
+                "the limit that all tasks on the host share".into()
+            }
             _ => "a limit that is not in the task definition".into(),
         }
     }

@@ -10,6 +10,7 @@ mod container_features;
 mod credentials;
 mod definition;
 mod eni;
+mod extensions;
 mod ids;
 mod image;
 mod lifecycle;
@@ -17,6 +18,7 @@ mod memory;
 mod observation;
 mod ordering;
 pub mod overlay;
+mod placeholders;
 mod ports;
 mod recovery;
 mod report;
@@ -44,13 +46,15 @@ pub use definition::{
     Assignment, Definition, DefinitionError, PAUSE_IMAGE, PROXY_IMAGE, drop_nulls,
 };
 pub use eni::{Branch, Eni, Mac};
+pub use extensions::{Extensions, Label, LabelError};
 pub use ids::{CredentialsId, EndpointId, InvalidArn, TaskArn, short_id};
 pub use image::{ImageRef, ImageUse};
-pub use lifecycle::{Outcome, Policy, Step, StepProgress};
+pub use lifecycle::{FeatureUpdate, Outcome, Policy, Step, StepProgress};
 pub use memory::{MemoryLimit, OomKill};
 pub use observation::{
     ContainerNetwork, ContainerPhase, Health, HealthStatus, HostEvent, Mount, Observation,
 };
+pub use placeholders::{Fact, PlaceholderError, Segment};
 pub use ports::{Binding, Port, PortMapping, Protocol};
 pub use recovery::{RecoveredContainer, recover};
 pub use report::{AgentReport, ContainerReport, NetworkBinding, Report, ReportedStatus};
@@ -62,9 +66,13 @@ pub use spec::Condition;
 pub use spec::{
     ContainerKind, ContainerSpec, LogDestination, ProxyConfiguration, RequiredCapability, TaskSpec,
 };
-pub use state::{AgentStatus, Container, Failure, FailureKind, Status, Task, TaskStage};
+pub use state::{
+    AgentStatus, Container, Failure, FailureKind, LabelStatus, Status, Task, TaskStage,
+};
 pub use stop_cause::StopCode;
-pub use summary::{ContainerSummary, HealthCheck, PortSummary, TaskSummary, TimelineEntry};
+pub use summary::{
+    ContainerSummary, HealthCheck, LabelSummary, PortSummary, TaskSummary, TimelineEntry,
+};
 pub use timeline::{Event, EventKind};
 pub use volume::{
     DockerVolume, EbsVolume, EfsVolume, FileService, S3_FILES, VolumeSource, is_plain_name,

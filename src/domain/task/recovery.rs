@@ -157,6 +157,19 @@ fn container_outline(spec: &ContainerSpec) -> Value {
             "ignoredExitCodes": policy.ignored_exit_codes,
             "restartAttemptPeriod": policy.attempt_period.as_secs(),
         })),
-        "dockerConfig": spec.memory_reservation_bytes().map(|bytes| json!({"hostConfig": json!({"MemoryReservation": bytes}).to_string()})),
+        "dockerConfig": docker_outline(spec),
     })
+}
+
+fn docker_outline(spec: &ContainerSpec) -> Option<Value> {
+    let labels = &spec.extensions().labels;
+    let config = (!labels.is_empty()).then(|| {
+        let labels = labels.iter().map(|(label, value)| (label.name(), value.as_str()));
+        json!({"Labels": Value::from_iter(labels)}).to_string()
+    });
+    let host_config = spec
+        .memory_reservation_bytes()
+        .map(|bytes| json!({"MemoryReservation": bytes}).to_string());
+    (config.is_some() || host_config.is_some())
+        .then(|| json!({"config": config, "hostConfig": host_config}))
 }

@@ -74,6 +74,11 @@ impl ContainerRequest {
         }
     }
 
+    /// The names and values of its variables.
+    pub fn each_variable(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.variables().filter_map(|entry| entry.as_str()?.split_once('='))
+    }
+
     pub fn log_driver(&self) -> Option<String> {
         self.host_config.child("LogConfig").text("Type").map(str::to_owned)
     }

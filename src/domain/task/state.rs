@@ -1,5 +1,6 @@
 //! The state of a task and its containers.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use strum::IntoEnumIterator;
 
 use super::{
     ContainerPhase, ContainerSpec, CredentialsId, EndpointId, Event, ExecAgent, Health, HostEvent,
-    MemoryLimit, Observation, Step, StepProgress, StopCode, TaskSpec,
+    Label, MemoryLimit, Observation, Step, StepProgress, StopCode, TaskSpec,
 };
 use crate::domain::util::CachedBody;
 
@@ -123,6 +124,13 @@ pub struct AgentStatus {
     pub reason: String,
 }
 
+/// What the feature behind a label is doing, for `ecsd explain`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LabelStatus {
+    pub text: String,
+    pub is_warning: bool,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Task {
     pub spec: Arc<TaskSpec>,
@@ -198,6 +206,8 @@ pub struct Container {
     pub restart_asked_at: Option<Timestamp>,
     /// The limit at which the kernel last killed one of its processes.
     pub oom_limit: Option<MemoryLimit>,
+    /// That was the limit of all tasks' parent cgroup. `oom_limit` is then `Other`, which every release reads.
+    pub is_oom_limit_shared: bool,
     /// When the agent last learned of an OOM event in it.
     pub oom_at: Option<Timestamp>,
     /// Its cgroup's count of OOM kills, as last read. Only on a host without a kernel log.
@@ -233,6 +243,7 @@ pub struct ContainerScratch {
     pub(super) stale: bool,
     /// The wait last recorded in the timeline.
     pub(super) waiting_for: Option<String>,
+    pub(super) label_statuses: BTreeMap<Label, LabelStatus>,
 }
 
 impl Task {
@@ -313,6 +324,7 @@ impl Container {
             last_exit_code: None,
             restart_asked_at: None,
             oom_limit: None,
+            is_oom_limit_shared: false,
             oom_at: None,
             oom_kills: None,
             stop_asked_at: None,

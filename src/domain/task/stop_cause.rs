@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Container, ContainerPhase, FailureKind, HealthStatus, HostEvent, Task};
@@ -38,6 +39,10 @@ pub enum StopCode {
     ResourceFailed,
     NetworkFailed,
     AgentCrashed,
+    /// The task ran into its `x-ecsd.max-runtime`.
+    MaxRuntime,
+    /// The task ran into its `x-ecsd.disk-limit`.
+    DiskLimit,
     /// Another agent or release stopped the task.
     #[serde(other)]
     Unknown,
@@ -58,6 +63,21 @@ impl StopCode {
 }
 
 impl Task {
+    /// When the agent began to carry out a stop that ECS has requested. `None` for any other stop.
+    pub fn stop_by_ecs_began_at(&self) -> Option<Timestamp> {
+        let code = self.stop_code.filter(|_| self.stop_reason.is_none());
+        let is_by_ecs = matches!(
+            code,
+            Some(StopCode::StoppedByEcs | StopCode::Unhealthy | StopCode::StopTimeout)
+        );
+        // A container that failed to start may have been stopped long before.
+        let kind = |container: &Container| container.failure.as_ref()?.kind();
+        let stopped_with_task = (self.containers.iter()).filter(|it| {
+            matches!(kind(it), None | Some(FailureKind::StopTimeout | FailureKind::OutOfMemory))
+        });
+        stopped_with_task.filter_map(|it| it.stop_asked_at).min().filter(|_| is_by_ecs)
+    }
+
     /// ECS replaces a service's task in that case, but does not tell the agent why.
     pub(super) fn unhealthy_essential_container(&self) -> Option<&str> {
         let is_unhealthy = |container: &Container| {

@@ -67,6 +67,18 @@ pub struct ContainerSummary {
     pub healthy: Option<bool>,
     pub last_check: Option<HealthCheck>,
     pub out_of_memory: Option<OutOfMemory>,
+    /// Its `x-ecsd.` labels.
+    #[serde(default)]
+    pub labels: Vec<LabelSummary>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LabelSummary {
+    pub name: String,
+    pub value: String,
+    /// Such as a deadline or a measurement, while the task runs.
+    pub status: Option<String>,
+    pub warning: bool,
 }
 
 /// `count` consecutive ports.
@@ -170,9 +182,25 @@ impl Task {
                 exit_code: health.exit_code,
                 output: health.output.clone(),
             }),
+            labels: self.label_summaries(index),
             out_of_memory: description
                 .map(|description| OutOfMemory { limit: container.oom_limit, description }),
         }
+    }
+
+    fn label_summaries(&self, index: usize) -> Vec<LabelSummary> {
+        let statuses = &self.containers[index].scratch.label_statuses;
+        let labels = self.spec.containers[index].extensions().labels.iter();
+        let summaries = labels.map(|(label, value)| {
+            let status = statuses.get(label).filter(|_| self.status < Status::Stopped);
+            LabelSummary {
+                name: label.to_string(),
+                value: value.clone(),
+                status: status.map(|it| it.text.clone()),
+                warning: status.is_some_and(|it| it.is_warning),
+            }
+        });
+        summaries.collect()
     }
 
     fn stop_summary(&self) -> Option<String> {

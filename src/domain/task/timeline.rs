@@ -20,7 +20,7 @@ pub enum EventKind {
 }
 
 impl EventKind {
-    pub(super) fn warning_if(is_warning: bool) -> Self {
+    pub fn warning_if(is_warning: bool) -> Self {
         if is_warning { Self::Warning } else { Self::Progress }
     }
 }

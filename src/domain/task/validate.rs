@@ -1,7 +1,9 @@
 //! Errors in a definition that stop the task before any container is created.
 
 use super::spec::Condition;
-use super::{TaskArn, TaskSpec, VolumeSource, is_plain_name};
+use super::{
+    ContainerSpec, LabelError, PlaceholderError, TaskArn, TaskSpec, VolumeSource, is_plain_name,
+};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ValidationError {
@@ -39,6 +41,10 @@ pub enum ValidationError {
     S3Files { volume: String, problem: String },
     #[error("container {container} has an invalid sharingStrategy: {problem}")]
     GpuShare { container: String, problem: &'static str },
+    #[error("container {container} {problem}")]
+    Label { container: String, problem: LabelError },
+    #[error("container {container} cannot expand its variable {variable}: {problem}")]
+    Placeholder { container: String, variable: String, problem: PlaceholderError },
 }
 
 impl ValidationError {
@@ -53,6 +59,23 @@ impl ValidationError {
             }
             _ => format!("InvalidTaskError: {self}"),
         }
+    }
+}
+
+impl ContainerSpec {
+    fn validate_extensions(&self) -> Result<(), ValidationError> {
+        let container = self.name.clone();
+        if let Some(problem) = self.extensions().error.as_deref().cloned() {
+            return Err(ValidationError::Label { container, problem });
+        }
+        for (name, value) in self.environment.iter().filter(|_| self.extensions().expands_variables)
+        {
+            if let Err(problem) = self.segments(value) {
+                let variable = name.clone();
+                return Err(ValidationError::Placeholder { container, variable, problem });
+            }
+        }
+        Ok(())
     }
 }
 
@@ -97,6 +120,7 @@ impl TaskSpec {
         if spec.has_health_check && spec.docker.config.get("Healthcheck").is_none() {
             return Err(ValidationError::EmptyHealthCheck(container));
         }
+        spec.validate_extensions()?;
         match spec.features.gpu_share {
             Some(Err(problem)) => return Err(ValidationError::GpuShare { container, problem }),
             // Its limits would apply only to the first.

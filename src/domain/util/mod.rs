@@ -39,6 +39,23 @@ pub fn truncate(text: &str, limit: usize) -> &str {
     &text[..text.floor_char_boundary(limit)]
 }
 
+/// The candidate that `typed` is most likely a typo for.
+pub fn closest<T: ToString>(typed: &str, candidates: impl IntoIterator<Item = T>) -> Option<T> {
+    let typed = typed.to_lowercase();
+    let edits = |candidate: &T| strsim::osa_distance(&typed, &candidate.to_string().to_lowercase());
+    candidates.into_iter().min_by_key(edits)
+}
+
+/// Such as `1.5GiB`.
+pub fn size(bytes: f64) -> String {
+    let units = [("GiB", 30), ("MiB", 20), ("KiB", 10)]
+        .map(|(unit, power)| (unit, bytes / 2f64.powi(power)));
+    match units.into_iter().find(|&(_, amount)| amount >= 1.0) {
+        Some((unit, amount)) => format!("{amount:.1}{unit}"),
+        None => format!("{bytes:.0}B"),
+    }
+}
+
 /// An address, or a range in CIDR notation.
 pub fn parse_network(text: &str) -> Option<IpNet> {
     text.parse()

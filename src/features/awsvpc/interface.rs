@@ -1,10 +1,11 @@
 //! Moves a task's ENI into its namespace as `eth0`, and back out.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use rustix::io::Errno;
 
+use crate::domain::config::{IMDS_IPV4, IMDS_IPV6};
 use crate::domain::task::{Branch, Eni, Mac};
 use crate::platform::net::{self, Link, NetError, Netlink, NewLink, Target};
 
@@ -12,10 +13,6 @@ const NAME: &str = "eth0";
 /// A temporary name: the kernel also checks a new link's name against the host, which may have an `eth0`.
 const NEW_BRANCH: &str = "ecs-branch";
 const LINK_TIMEOUT: Duration = Duration::from_mins(1);
-const IMDS: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(169, 254, 169, 254)),
-    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
-];
 
 #[derive(Debug, thiserror::Error)]
 pub enum InterfaceError {
@@ -48,7 +45,7 @@ pub async fn attach(host: &Netlink, task: &Netlink, eni: &Eni) -> Result<(), Int
 }
 
 pub async fn block_instance_metadata(task: &Netlink) -> Result<(), NetError> {
-    for address in IMDS {
+    for address in [IpAddr::from(IMDS_IPV4), IMDS_IPV6.into()] {
         match task.add_route(address.into(), Target::Blackhole).await {
             // A kernel without IPv6 cannot reach that address anyway.
             Err(error) if address.is_ipv6() && error.is(Errno::OPNOTSUPP) => {}

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 
 use self::bridge::Bridge;
 use super::pause::{self, PauseError};
-use super::{Capability, Feature, FeatureContext, FeatureError, enabled};
+use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, enabled};
 use crate::domain::config;
 use crate::domain::task::{ContainerRequest, Eni, Mac, RequiredCapability, Status, Task, TaskSpec};
 use crate::domain::util::version;
@@ -151,7 +151,12 @@ impl Feature for Awsvpc {
         self.connect(task, index, eni).await.map(Some)
     }
 
-    async fn before_stop(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
+    async fn before_stop(
+        &self,
+        task: &Task,
+        index: usize,
+        _: &TaskHandle,
+    ) -> Result<(), FeatureError> {
         let Some(eni) = held_by(&task.spec, index) else { return Ok(()) };
         self.disconnect(task, index, eni).await
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::Mutex;
 
+use super::RequestedImages;
 use super::image_usage::{self, Uses};
 use super::inventory::{ImageInventory, is_named};
 use crate::domain::config::{Cleanup, PullBehavior};
@@ -26,6 +27,7 @@ pub struct ImageGc {
     docker: Docker,
     registry: TaskRegistry,
     image_usage: SavedState<Uses>,
+    requested: RequestedImages,
     /// Held from the last check of the tasks until the removal has finished.
     removing: Mutex<()>,
     releases: AtomicUsize,
@@ -40,6 +42,7 @@ impl ImageGc {
             docker: host.docker.clone(),
             registry: host.registry.clone(),
             image_usage: host.saved_state(image_usage::STATE_NAME),
+            requested: RequestedImages::new(&host.config.host.data_dir),
             removing: Mutex::new(()),
             releases: AtomicUsize::new(0),
         }
@@ -147,14 +150,19 @@ impl ImageGc {
 
     async fn inventory(&self) -> Result<ImageInventory, DockerError> {
         let mut uses = self.image_usage.lock().await;
+        // First, since `ecsd pull` adds a name only once Docker has its image.
+        let requested = self.requested.names().await;
         let (images, containers) = (self.docker.images().await?, self.docker.containers().await?);
         let known = uses.len();
         uses.retain(|id, _| images.iter().any(|image| image.id == *id));
         if uses.len() < known {
             save(&uses).await;
         }
+        for name in requested.iter().filter(|name| !images.iter().any(|it| is_named(it, name))) {
+            self.requested.remove(name).await;
+        }
         let in_use = containers.into_iter().map(|container| container.image_id).collect();
-        Ok(ImageInventory { images, in_use, uses: uses.clone() })
+        Ok(ImageInventory { images, in_use, uses: uses.clone(), requested })
     }
 
     /// Returns whether the image was removed.

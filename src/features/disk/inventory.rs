@@ -18,6 +18,8 @@ pub struct ImageInventory {
     /// The ids of images that have a container.
     pub in_use: BTreeSet<String>,
     pub uses: Uses,
+    /// The names that `ecsd pull` was given.
+    pub requested: Vec<String>,
 }
 
 pub fn is_named(image: &Image, name: &str) -> bool {
@@ -51,6 +53,7 @@ impl ImageInventory {
         let is_older =
             |time: Timestamp, age: Duration| time.checked_add(age).is_ok_and(|due| due <= now);
         let mut due = self.removable(config);
+        due.retain(|image| !self.requested.iter().any(|name| is_named(image, name)));
         due.retain(|image| match self.uses.get(&image.id) {
             Some(used) => is_older(used.first, config.minimum_age),
             None => config
@@ -115,6 +118,7 @@ mod tests {
                 .collect(),
             in_use: ["busy".into()].into(),
             uses: tracked.map(used).into(),
+            requested: Vec::new(),
         }
     }
 

@@ -5,6 +5,7 @@ mod image_gc;
 mod image_usage;
 mod inventory;
 mod probe;
+mod requested;
 mod space;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::probe::{DiskReading, Probe, UnwritableError};
+pub use self::requested::RequestedImages;
 pub use self::space::Space;
 
 use self::image_gc::ImageGc;

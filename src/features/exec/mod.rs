@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 
 use self::process::Process;
-use super::{AgentStatusSink, Capability, Feature, FeatureContext, FeatureError, files, warn};
+use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, files, warn};
 use crate::domain::task::{AgentStatus, Container, ContainerRequest, ExecAgent, Task};
 use crate::domain::util::{Backoff, error_chain};
 use crate::platform::docker::Docker;
@@ -66,8 +66,9 @@ impl Exec {
         Ok(())
     }
 
-    async fn keep_running(&self, container: &Container, status_sink: &AgentStatusSink) {
-        let mut reporter = StatusReporter { last: container.agent.clone(), status_sink };
+    async fn keep_running(&self, task: &Task, index: usize, handle: &TaskHandle) {
+        let container = &task.containers[index];
+        let mut reporter = StatusReporter { last: container.agent.clone(), index, handle };
         let Some(program) = program_in(container) else {
             let cause = ssm_files::newest().await.map_or_else(
                 |error| error.to_string(),
@@ -120,13 +121,14 @@ pub fn program_in(container: &Container) -> Option<&str> {
 /// Reports the status of one container's SSM agent to ECS.
 struct StatusReporter<'a> {
     last: Option<AgentStatus>,
-    status_sink: &'a AgentStatusSink,
+    index: usize,
+    handle: &'a TaskHandle,
 }
 
 impl StatusReporter<'_> {
     fn always(&mut self, is_running: bool, event: String) {
         let status = AgentStatus { is_running, reason: format!("ExecuteCommandAgent {event}") };
-        (self.status_sink)(self.last.insert(status).clone());
+        self.handle.set_agent_status(self.index, self.last.insert(status).clone());
     }
 
     fn if_changed(&mut self, is_running: bool, event: String) {
@@ -161,10 +163,10 @@ impl Feature for Exec {
         &self,
         task: &Task,
         index: usize,
-        status_sink: &AgentStatusSink,
+        handle: &TaskHandle,
     ) -> Result<(), FeatureError> {
         if task.spec.containers[index].features.exec_agent.is_some() {
-            self.keep_running(&task.containers[index], status_sink).await;
+            self.keep_running(task, index, handle).await;
         }
         Ok(())
     }

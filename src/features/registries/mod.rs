@@ -2,6 +2,7 @@
 
 mod ecr;
 mod host_logins;
+mod host_puller;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use self::ecr::Tokens;
+pub use self::host_puller::HostPuller;
 use super::aws_client::{CallError, PerTaskCache, TaskAwsClient};
 use super::preparation::prefetched;
 use super::reason::{no_execution_role, prefixed};

@@ -22,7 +22,7 @@ use self::image::{ImageError, Stamp};
 use self::layout::HostDirectories;
 use self::relay::RelaySupervisor;
 use super::pause::{self, PauseError};
-use super::{Capability, Feature, FeatureContext, FeatureError, TaskFailure};
+use super::{Capability, Feature, FeatureContext, FeatureError, TaskFailure, TaskHandle};
 use crate::domain::task::{
     self, Container, ContainerRequest, ContainerSpec, RequiredCapability, Status, Task, TaskArn,
 };
@@ -242,7 +242,7 @@ impl Feature for ServiceConnect {
         Ok(None)
     }
 
-    async fn before_stop(&self, task: &Task, _: usize) -> Result<(), FeatureError> {
+    async fn before_stop(&self, task: &Task, _: usize, _: &TaskHandle) -> Result<(), FeatureError> {
         if !task.stopping || running_proxy(task).is_none() {
             return Ok(());
         }

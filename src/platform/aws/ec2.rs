@@ -1,20 +1,11 @@
-//! The instance's EC2 tags. This one call is made by hand, because the SDK's crate for EC2 is huge.
+//! The instance's EC2 tags.
 
 use std::collections::BTreeMap;
 
-use aws_sigv4::http_request::{SignableBody, SignableRequest};
-use aws_smithy_runtime_api::box_error::BoxError;
 use aws_smithy_xml::decode::{Document, ScopedDecoder, XmlDecodeError, try_data};
-use bytes::Bytes;
-use http::header::USER_AGENT;
-use http::{Request, Response, Uri};
-use tokio::time::timeout;
 
-use super::access::{CALL_TIMEOUT, domain_of, signature};
-use super::{Aws, AwsError, Signer, xml};
-use crate::domain::util::version;
-
-const FORM: &str = "application/x-www-form-urlencoded";
+use super::query::Service;
+use super::{Aws, AwsError};
 
 #[derive(Debug, Default, PartialEq)]
 struct Page {
@@ -24,22 +15,13 @@ struct Page {
 
 impl Aws {
     pub async fn ec2_tags(&self, instance_id: &str) -> Result<BTreeMap<String, String>, AwsError> {
-        let (url, mut tags, mut token) = (self.ec2_url().await?, BTreeMap::new(), String::new());
+        let endpoint = self.config.endpoints.ec2.as_deref();
+        let ec2 = Service { title: "EC2", name: "ec2", endpoint };
+        let (mut tags, mut token) = (BTreeMap::new(), String::new());
         loop {
-            let reply =
-                timeout(CALL_TIMEOUT, self.post_to_ec2(&url, form(instance_id, &token))).await;
-            let reply = reply.unwrap_or_else(|elapsed| Err(elapsed.into()));
-            let reply = reply.map_err(|error| AwsError::Unreachable("EC2", error))?;
-            if !reply.status().is_success() {
-                let (status, (code, message)) =
-                    (reply.status().as_u16(), xml::code_and_message(reply.body()));
-                // An error from a proxy or a load balancer has no code.
-                let code = if code.is_empty() { format!("HTTP {status}") } else { code };
-                let error = AwsError::Refused { status, code, message, request_id: None };
-                return Err(self.invalidate_if_rejected(&Signer::Instance, error).await);
-            }
-            let page = Page::parse(reply.body())
-                .map_err(|error| AwsError::Unreachable("EC2", error.into()))?;
+            let reply = self.query(ec2, &form(instance_id, &token)).await?;
+            let page =
+                Page::parse(&reply).map_err(|error| AwsError::Unreachable("EC2", error.into()))?;
             tags.extend(page.tags);
             token = page.next_token;
             if token.is_empty() {
@@ -47,42 +29,10 @@ impl Aws {
             }
         }
     }
-
-    async fn ec2_url(&self) -> Result<String, AwsError> {
-        if let Some(endpoint) = &self.config.endpoints.ec2 {
-            return Ok(format!("{}/", endpoint.trim_end_matches('/')));
-        }
-        let is_dual_stack = self.config.use_dual_stack;
-        // In GovCloud, the plain endpoint is the one that meets FIPS.
-        let is_fips_anyway = self.region.starts_with("us-gov-") && !is_dual_stack;
-        let fips = if self.config.use_fips && !is_fips_anyway { "-fips" } else { "" };
-        Ok(format!("https://ec2{fips}.{}/", domain_of(&self.region, is_dual_stack).await?))
-    }
-
-    async fn post_to_ec2(&self, url: &str, form: String) -> Result<Response<Bytes>, BoxError> {
-        let uri: Uri = url.parse()?;
-        let host = uri.authority().ok_or("the endpoint has no host")?.as_str();
-        let headers = [("content-type", FORM), ("host", host)];
-        let signable = SignableRequest::new(
-            "POST",
-            url,
-            headers.into_iter(),
-            SignableBody::Bytes(form.as_bytes()),
-        )?;
-        let signed = signature(self.credentials.get().await?, &self.region, "ec2", signable)?;
-
-        let request = Request::post(&uri).header(USER_AGENT, version::banner());
-        let request =
-            headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
-        let mut request = request.body(form.into())?;
-        signed.apply_to_request_http1x(&mut request);
-        Ok(self.http.send(request).await?)
-    }
 }
 
-fn form(instance_id: &str, token: &str) -> String {
-    let mut form = form_urlencoded::Serializer::new(String::new());
-    form.extend_pairs([
+fn form<'a>(instance_id: &'a str, token: &'a str) -> Vec<(&'static str, &'a str)> {
+    let mut form = vec![
         ("Action", "DescribeTags"),
         ("Version", "2016-11-15"),
         ("Filter.1.Name", "resource-id"),
@@ -90,8 +40,9 @@ fn form(instance_id: &str, token: &str) -> String {
         ("Filter.2.Name", "resource-type"),
         ("Filter.2.Value.1", "instance"),
         ("MaxResults", "100"),
-    ]);
-    form.extend_pairs((!token.is_empty()).then_some(("NextToken", token))).finish()
+    ];
+    form.extend((!token.is_empty()).then_some(("NextToken", token)));
+    form
 }
 
 impl Page {

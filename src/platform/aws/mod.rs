@@ -2,6 +2,7 @@
 //! that tasks draw on.
 
 mod access;
+mod auto_scaling;
 mod client;
 mod credentials;
 mod ec2;
@@ -11,7 +12,9 @@ mod error;
 mod imds;
 mod message_filter;
 mod network;
+mod notices;
 mod probe;
+mod query;
 mod roots;
 mod s3;
 mod secrets;

@@ -1,4 +1,4 @@
-//! The errors of EC2, which come as XML.
+//! The errors of EC2 and Auto Scaling, which come as XML.
 
 use aws_smithy_xml::decode::{Document, ScopedDecoder, try_data};
 

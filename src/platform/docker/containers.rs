@@ -7,8 +7,8 @@ use std::time::Duration;
 use bollard::BollardRequest;
 use bollard::errors::Error as BollardError;
 use bollard::query_parameters::{
-    CreateContainerOptions, ListContainersOptions, RemoveContainerOptions, RenameContainerOptions,
-    StopContainerOptions,
+    CreateContainerOptions, KillContainerOptions, ListContainersOptions, RemoveContainerOptions,
+    RenameContainerOptions, StopContainerOptions,
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -118,8 +118,14 @@ impl Docker {
     }
 
     pub async fn kill(&self, name: &str) -> Result<(), DockerError> {
+        self.signal(name, "SIGKILL").await
+    }
+
+    /// Sends a signal, such as `SIGHUP`, to the container's first process.
+    pub async fn signal(&self, name: &str, signal: &str) -> Result<(), DockerError> {
+        let options = Some(KillContainerOptions { signal: signal.into() });
         let kill = self
-            .call(SHORT_TIMEOUT, |api| async move { Ok(api.kill_container(name, None).await?) });
+            .call(SHORT_TIMEOUT, |api| async move { Ok(api.kill_container(name, options).await?) });
         if_present(kill.await).map(drop)
     }
 

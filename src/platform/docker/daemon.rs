@@ -48,6 +48,7 @@ pub struct Setup {
     pub volume_drivers: Vec<String>,
     pub has_selinux: bool,
     pub has_live_restore: bool,
+    pub default_log_driver: String,
     pub root: PathBuf,
     /// Where images and layers are, if that is not under `root`.
     pub image_store: Option<PathBuf>,
@@ -57,6 +58,7 @@ pub struct Setup {
 #[serde(default, rename_all = "PascalCase")]
 struct Info {
     cgroup_driver: String,
+    logging_driver: String,
     live_restore_enabled: bool,
     security_options: Option<Vec<String>>,
     docker_root_dir: PathBuf,
@@ -121,6 +123,7 @@ impl Docker {
             uses_systemd_cgroups: info.cgroup_driver == "systemd",
             has_selinux: info.security_options.iter().flatten().any(|it| it.contains("selinux")),
             has_live_restore: info.live_restore_enabled,
+            default_log_driver: info.logging_driver,
             root: info.docker_root_dir,
             volume_drivers: [info.plugins.volume.unwrap_or_default(), more_drivers].concat(),
         })

@@ -33,22 +33,53 @@ struct Execs {
     ids: Option<Vec<String>>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ExecState {
+    Created,
+    Running,
+    Exited(i64),
+}
+
 impl Docker {
     /// Starts a program in a container, and returns its process id on the host.
     pub async fn exec_as_root(&self, container: &str, program: &str) -> Result<i32, DockerError> {
-        let config = ExecConfig {
-            user: Some("0".into()),
-            cmd: Some(vec![program.into()]),
-            ..Default::default()
-        };
-        let start = self.call(SHORT_TIMEOUT, |api| async move {
-            let id = api.create_exec(container, config).await?.id;
-            api.start_exec(&id, Some(StartExecOptions { detach: true, ..Default::default() }))
-                .await?;
-            Ok(id)
-        });
-        let id = start.await?;
+        let id = self.create_exec(container, Some("0"), vec![program.into()]).await?;
+        self.start_exec(&id).await?;
         with_timeout(SHORT_TIMEOUT, self.until_started(&id)).await
+    }
+
+    /// Returns the exec's id. Without a `user`, the command runs as the container's.
+    pub async fn create_exec(
+        &self,
+        container: &str,
+        user: Option<&str>,
+        command: Vec<String>,
+    ) -> Result<String, DockerError> {
+        let config =
+            ExecConfig { user: user.map(str::to_owned), cmd: Some(command), ..Default::default() };
+        self.call(
+            SHORT_TIMEOUT,
+            |api| async move { Ok(api.create_exec(container, config).await?.id) },
+        )
+        .await
+    }
+
+    /// Docker starts an exec only once. Its output is discarded, so it does not depend on the agent.
+    pub async fn start_exec(&self, id: &str) -> Result<(), DockerError> {
+        let options = Some(StartExecOptions { detach: true, ..Default::default() });
+        self.call(
+            SHORT_TIMEOUT,
+            |api| async move { Ok(api.start_exec(id, options).await.map(drop)?) },
+        )
+        .await
+    }
+
+    pub async fn exec_state(&self, id: &str) -> Result<ExecState, DockerError> {
+        Ok(match self.inspect_exec(id).await? {
+            Exec { running: true, .. } => ExecState::Running,
+            Exec { exit_code: Some(code), .. } => ExecState::Exited(code),
+            Exec { .. } => ExecState::Created,
+        })
     }
 
     /// The id and the process of the exec that runs `program`, if there is one.

@@ -14,6 +14,7 @@ mod events;
 mod exec;
 mod images;
 mod inspect;
+mod layer;
 mod logs;
 mod progress;
 mod summary;
@@ -34,8 +35,10 @@ pub use containers::ListedContainer;
 pub use daemon::Daemon;
 pub use error::DockerError;
 pub use events::ContainerEvent;
+pub use exec::ExecState;
 pub use images::Image;
 pub use inspect::Sandbox;
+pub use layer::WritableLayer;
 pub use logs::{LogChunk, LogQuery, split_timestamp};
 
 const SHORT_TIMEOUT: Duration = Duration::from_secs(30);

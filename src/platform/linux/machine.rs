@@ -23,13 +23,21 @@ pub fn booted_at() -> Timestamp {
     Timestamp::from_second(seconds as i64).unwrap_or_default()
 }
 
+pub fn offered_cpu_units(config: &Config) -> u64 {
+    let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
+    (u64::from(cpus) * 1024).saturating_sub(config.instance.reserved_cpu_units.into())
+}
+
+pub fn offered_memory_mib(config: &Config) -> u64 {
+    memory_mib().saturating_sub(config.instance.reserved_memory_mib.into())
+}
+
 /// The resources that tasks may use.
 pub fn capacity(
     config: &Config,
     ephemeral_ports: std::ops::RangeInclusive<u16>,
     gpus: &[GpuDevice],
 ) -> Capacity {
-    let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
     let ports = |numbers: &[u16], protocol| {
         numbers.iter().map(|&number| Port { number, protocol }).collect::<Vec<_>>()
     };
@@ -39,8 +47,8 @@ pub fn capacity(
     ];
     Capacity {
         gpus: gpus.to_vec(),
-        cpu_units: u64::from(cpus) * 1024,
-        memory_mib: memory_mib().saturating_sub(config.instance.reserved_memory_mib.into()),
+        cpu_units: offered_cpu_units(config),
+        memory_mib: offered_memory_mib(config),
         reserved_ports: reserved_ports.into_iter().flatten().collect(),
         dynamic_ports: config.tasks.dynamic_ports.clone().unwrap_or(ephemeral_ports),
     }

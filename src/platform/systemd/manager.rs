@@ -75,17 +75,25 @@ impl Manager {
 
     /// Makes a slice with these limits, unless it exists.
     pub async fn start_slice(&self, name: &str, limits: &[(&str, u64)]) -> Result<(), BusError> {
-        let limits: &Vec<_> =
-            &limits.iter().map(|&(property, limit)| (property, Value::from(limit))).collect();
-        match self.start_transient(name, limits).await {
-            Err(error) if error.is(".UnitExists") => {
-                self.manager("SetUnitProperties", |it| async move {
-                    it.set_unit_properties(name, true, limits).await
-                })
-                .await
-            }
+        match self.start_transient(name, &properties(limits)).await {
+            Err(error) if error.is(".UnitExists") => self.set_limits(name, limits).await,
             other => other,
         }
+    }
+
+    /// Limits a slice that has a unit file, until the host reboots.
+    pub async fn limit_slice(&self, name: &str, limits: &[(&str, u64)]) -> Result<(), BusError> {
+        // systemd 219 sets the properties only of a unit that is loaded.
+        self.start_unit(name).await?;
+        self.set_limits(name, limits).await
+    }
+
+    async fn set_limits(&self, name: &str, limits: &[(&str, u64)]) -> Result<(), BusError> {
+        let limits = &properties(limits);
+        self.manager("SetUnitProperties", |it| async move {
+            it.set_unit_properties(name, true, limits).await
+        })
+        .await
     }
 
     /// Fails, and leaves the queue alone, if a job such as a shutdown is in the way.
@@ -194,6 +202,10 @@ impl Manager {
             None => Ok(kept.insert(zbus::Connection::system().await?).clone()),
         }
     }
+}
+
+fn properties<'a>(limits: &[(&'a str, u64)]) -> Vec<Property<'a>> {
+    limits.iter().map(|&(property, limit)| (property, Value::from(limit))).collect()
 }
 
 fn unit_path(unit: &str) -> String {

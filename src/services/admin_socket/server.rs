@@ -14,7 +14,7 @@ use crate::domain::identity::Identity;
 use crate::domain::task::{AvailableResources, Selection, TaskSummary};
 use crate::domain::util::error_chain;
 use crate::features::stats::{Stats, Usage};
-use crate::health::{Conditions, HealthReceiver, InstanceStatusHandle};
+use crate::health::{Conditions, HealthReceiver, HostOptions, InstanceStatusHandle};
 use crate::platform::aws::Ecs;
 use crate::platform::docker::Docker;
 use crate::platform::linux::run_files::RunSocket;
@@ -52,6 +52,7 @@ pub struct AdminServer {
     pub available_resources: watch::Receiver<Option<AvailableResources>>,
     pub user_data_commands: watch::Receiver<Vec<String>>,
     pub instance_status: InstanceStatusHandle,
+    pub options: Arc<SetOnce<HostOptions>>,
     /// The boot gate does not open the state file, so callers read it themselves.
     pub is_boot_gate: bool,
 }
@@ -70,6 +71,7 @@ impl AdminServer {
             available_resources: watch::channel(None).1,
             user_data_commands,
             instance_status: conditions.instance_status(),
+            options: Arc::default(),
             is_boot_gate: true,
         }
     }

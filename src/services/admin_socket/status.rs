@@ -9,7 +9,7 @@ use super::AdminServer;
 use crate::domain::task::AvailableResources;
 use crate::domain::util::version;
 use crate::features::relay;
-use crate::health::{ActiveCondition, Condition, InstanceStatus, LinkState};
+use crate::health::{ActiveCondition, Condition, HostOptions, InstanceStatus, LinkState};
 use crate::platform::aws::Ecs;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +50,9 @@ pub struct StatusReport {
     pub unreported_changes: usize,
     #[serde(rename = "room")]
     pub available: Option<AvailableResources>,
+    /// `None` until the agent has connected to Docker.
+    #[serde(default)]
+    pub options: Option<HostOptions>,
     /// What keeps the host from running new tasks, apart from Docker.
     #[serde(default)]
     pub impairments: Vec<Condition>,
@@ -126,6 +129,7 @@ impl StatusReport {
                 .into(),
             unreported_changes: *server.unreported_changes.borrow(),
             available: *server.available_resources.borrow(),
+            options: server.options.get().cloned(),
             impairments: health.impairments(),
             conditions: health.active().cloned().collect(),
             notices: health.messages().collect(),

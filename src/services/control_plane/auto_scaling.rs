@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
 use tokio::time::sleep;
 
 use crate::domain::config;
@@ -13,13 +12,21 @@ use crate::health::{Cause, ConditionHandle, Heartbeat, InstanceStatusHandle, Out
 use crate::platform::aws::{Ecs, Imds};
 use crate::platform::logging::id;
 
-/// An instance that is being warmed is about to be stopped, so it must not be given tasks.
-pub async fn until_in_service(imds: &Imds, starting: &ConditionHandle) {
+pub(super) const IN_SERVICE: &str = "InService";
+
+/// An instance that is being warmed is about to be stopped, so it must not be given tasks. Returns whether
+/// the instance was in a warm pool.
+pub async fn until_in_service(imds: &Imds, starting: &ConditionHandle) -> bool {
+    let mut was_in_pool = false;
     let mut outage = Outage::local(starting, "this instance to leave its warm pool");
     loop {
-        match imds.optional("meta-data/autoscaling/target-lifecycle-state").await {
-            Ok(Some(state)) if state.trim() == "InService" => return outage.end(),
+        match imds.target_lifecycle_state().await {
+            Ok(Some(state)) if state == IN_SERVICE => {
+                outage.end();
+                return was_in_pool;
+            }
             Ok(Some(state)) => {
+                was_in_pool = true;
                 outage.show_cause(Cause::WarmPool, &format!("its target state is {state}"))
             }
             Ok(None) => {
@@ -58,19 +65,12 @@ pub async fn drain_on_notice(
     status.record(&instance, Some(&notice));
 }
 
-/// IMDS errors are ignored, since the caller polls every second.
 async fn notice(config: &config::Boot, imds: &Imds) -> Option<String> {
-    let read = async |path| serde_json::from_str::<Value>(&imds.optional(path).await.ok()??).ok();
     if config.drain_on_interruption
-        && let Some(notice) = read("meta-data/spot/instance-action").await
-        && let Some(action @ ("terminate" | "stop" | "hibernate")) = notice["action"].as_str()
+        && let Some(notice) = imds.spot_interruption().await
     {
-        return Some(format!(
-            "EC2 will {action} it at {}",
-            notice["time"].as_str().unwrap_or("an unknown time")
-        ));
+        return Some(notice);
     }
-    let is_at_risk = config.drain_on_rebalance
-        && read("meta-data/events/recommendations/rebalance").await.is_some();
+    let is_at_risk = config.drain_on_rebalance && imds.recommends_rebalance().await;
     is_at_risk.then(|| "EC2 recommends a rebalance".to_owned())
 }

@@ -7,6 +7,7 @@ mod capabilities;
 mod instance_watch;
 mod outbox;
 mod registration;
+mod self_healing;
 mod session;
 mod tcs;
 
@@ -18,4 +19,5 @@ pub use outbox::Outbox;
 #[cfg(test)]
 pub use outbox::ReportSink;
 pub use registration::{Registrar, RegistrationError};
+pub use self_healing::{HealingStore, SelfHealer};
 pub use tcs::Tcs;

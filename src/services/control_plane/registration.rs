@@ -84,6 +84,17 @@ impl Registrar {
         let reply = loop {
             match self.attempt(&mut request).await {
                 Ok(reply) => break reply,
+                // ECS limits the number of attributes, and the host must not be lost for these.
+                Err(AttemptError::Ecs(error))
+                    if is_permanent(&error)
+                        && request.attributes.keys().any(|it| Capability::is_for_label(it)) =>
+                {
+                    tracing::warn!(
+                        "ECS refused the registration ({error}); trying without the attributes for x-ecsd labels"
+                    );
+                    request.attributes.retain(|name, _| !Capability::is_for_label(name));
+                    request.client_token = uuid::Uuid::new_v4().to_string();
+                }
                 Err(AttemptError::Ecs(error)) if is_permanent(&error) => {
                     return Err(match request.instance_arn {
                         Some(arn) => RegistrationError::Again(arn, error),
@@ -110,6 +121,7 @@ impl Registrar {
         if let Some((name, _)) = request
             .attributes
             .iter()
+            .filter(|(name, _)| !Capability::is_for_label(name))
             .find(|(name, value)| echoed(name.as_str()) != value.as_deref().unwrap_or_default())
         {
             return Err(RegistrationError::Attribute(name.clone()));

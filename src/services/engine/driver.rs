@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{self, AbortHandle, JoinSet};
 use tokio::time::Instant;
 
-use super::container_workers::ContainerWorkers;
+use super::feature_workers::FeatureWorkers;
 use super::inbox::{Mailbox, TaskMessage};
 use super::{Context, cleanup, journal, steps};
 use crate::domain::task::{
@@ -64,7 +64,7 @@ pub struct Driver {
     steps: Vec<Option<(Step, AbortHandle)>>,
     held: Vec<HeldStep>,
     mailbox: Mailbox,
-    container_workers: ContainerWorkers,
+    feature_workers: FeatureWorkers,
     stage: DriverState,
     has_begun_stop_hooks: bool,
     /// Held until the first save.
@@ -90,7 +90,7 @@ impl Driver {
             work: JoinSet::new(),
             steps: task.containers.iter().map(|_| None).collect(),
             held: Vec::new(),
-            container_workers: ContainerWorkers::new(mailbox.clone()),
+            feature_workers: FeatureWorkers::new(mailbox.clone()),
             mailbox,
             stage: DriverState::Unprepared,
             has_begun_stop_hooks: task.status == Status::Stopped,
@@ -154,7 +154,7 @@ impl Driver {
                 StopCode::InsufficientResources,
                 format!("InsufficientResourcesError: {why}"),
             ),
-            TaskMessage::Agent(index, status) => self.task.record_agent_status(index, status),
+            TaskMessage::Feature(update) => self.task.record_feature_update(update),
             TaskMessage::OomKill(kill) => {
                 self.task.record_oom_kill(&kill, self.context.kernel.now())
             }
@@ -216,7 +216,7 @@ impl Driver {
         if prepares {
             self.prepare();
         }
-        self.container_workers.follow(&self.context, &self.task);
+        self.feature_workers.follow(&self.context, &self.task);
         self.run_stop_hooks_if_due();
         (self.task.next_deadline(now), self.clean_up_if_due(now))
     }
@@ -344,9 +344,8 @@ impl Driver {
 
     fn begin(&mut self, index: usize, step: Step) {
         let mailbox = self.mailbox.clone();
-        let report = move |progress| mailbox.send(TaskMessage::Progress(index, step, progress));
         let work = self.spawn(|context, task| async move {
-            Done::Step(index, steps::run(&context, &task, index, step, &report).await)
+            Done::Step(index, steps::run(&context, &task, index, step, &mailbox).await)
         });
         self.steps[index] = Some((step, work));
     }

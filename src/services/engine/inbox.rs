@@ -3,8 +3,9 @@
 use tokio::sync::{mpsc, oneshot};
 
 use crate::domain::task::{
-    AdmissionResult, AgentStatus, CredentialsId, OomKill, Role, Step, StepProgress, StopCode,
+    AdmissionResult, CredentialsId, FeatureUpdate, OomKill, Role, Step, StepProgress, StopCode,
 };
+use crate::features::TaskHandle;
 
 pub enum TaskMessage {
     Stop(StopCode, &'static str),
@@ -14,7 +15,7 @@ pub enum TaskMessage {
     Role(Role, CredentialsId, String),
     Progress(usize, Step, StepProgress),
     AdmissionResult(AdmissionResult),
-    Agent(usize, AgentStatus),
+    Feature(FeatureUpdate),
     OomKill(OomKill),
     /// Docker's `oom` event for a container. Without the kernel log, it is the only sign of the kill.
     OomEvent {
@@ -36,6 +37,11 @@ impl Mailbox {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<TaskMessage>) {
         let (mailbox, inbox) = mpsc::unbounded_channel();
         (Self(mailbox), inbox)
+    }
+
+    pub fn handle_for_features(&self) -> TaskHandle {
+        let mailbox = self.clone();
+        TaskHandle::new(move |update| mailbox.send(TaskMessage::Feature(update)))
     }
 
     /// A message for a task that has been cleaned up is dropped.

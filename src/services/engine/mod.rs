@@ -10,9 +10,9 @@
 mod abandon;
 mod adapters;
 mod cleanup;
-mod container_workers;
 mod docker_monitor;
 mod driver;
+mod feature_workers;
 mod images;
 mod inbox;
 mod intake;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
+use super::inbox::{Mailbox, TaskMessage};
 use super::{Context, images, launch};
 use crate::domain::task::{
     Container, ContainerKind, ContainerPhase, Failure, FailureKind, HostEvent, Outcome, Status,
@@ -27,8 +28,9 @@ pub async fn run(
     task: &Task,
     index: usize,
     step: Step,
-    report: ReportProgress<'_>,
+    mailbox: &Mailbox,
 ) -> Outcome {
+    let report: ReportProgress = &|it| mailbox.send(TaskMessage::Progress(index, step, it));
     if !context.docker_monitor.is_up() {
         // By the time that Docker is back, the step may no longer be wanted.
         context.docker_monitor.until_up().await;
@@ -54,7 +56,7 @@ pub async fn run(
             Err(error) => Err(hook_failure(FailureKind::Network, &error)),
         },
         Step::Stop => {
-            stop(context, task, index, report).await;
+            stop(context, task, index, mailbox).await;
             Ok(observe(context, task, index, step).await)
         }
         Step::Inspect => Ok(observe(context, task, index, step).await),
@@ -179,15 +181,17 @@ async fn docker_answers(context: &Context) -> bool {
 }
 
 /// A container counts as stopped only when Docker says so. Until then this step is planned repeatedly.
-async fn stop(context: &Context, task: &Task, index: usize, report: ReportProgress<'_>) {
+async fn stop(context: &Context, task: &Task, index: usize, mailbox: &Mailbox) {
     let (spec, name) = (&task.spec.containers[index], &task.containers[index].docker_name);
     let id = task.containers[index].docker_ref();
     let (task_id, container_name) = (task.spec.arn.id(), spec.name.as_str());
-    if let Err(error) = context.features.before_stop(task, index).await {
+    if let Err(error) =
+        context.features.before_stop(task, index, &mailbox.handle_for_features()).await
+    {
         tracing::warn!(
             task_id,
             container_name,
-            "Stopping {name} although its pre-stop step failed: {}",
+            "Stopping {name} although a step before that failed: {}",
             error_chain(&*error)
         );
     }
@@ -200,7 +204,7 @@ async fn stop(context: &Context, task: &Task, index: usize, report: ReportProgre
         grace = grace.min(Duration::from_secs(left.as_secs() + 1));
     }
     if let Some(kill_at) = earlier.or(now.checked_add(grace).ok()) {
-        report(StepProgress::Signalled { kill_at });
+        mailbox.send(TaskMessage::Progress(index, Step::Stop, StepProgress::Signalled { kill_at }));
     }
     let Err(error) = context.docker.stop(id, grace).await else { return };
     tracing::warn!(task_id, container_name, "Cannot stop {name} yet: {}", error_chain(&error));

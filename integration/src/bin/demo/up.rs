@@ -29,6 +29,8 @@ pub fn up(name: &str, files: &[PathBuf], images: &[String]) -> Result<(), String
     step(BOOTING);
     let host = Host::builder().aws_cli().start();
     host.join_subnet();
+    // For `labels.json`.
+    host.ecs.put_parameter(ecsd_lab::sim::REGION, "/demo/password", "first");
     host.await_sh("ecsd status");
     name_lock.assign_to(&host);
     if !images.is_empty() {

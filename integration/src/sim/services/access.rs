@@ -56,7 +56,7 @@ impl State {
     ) -> Result<(), String> {
         let endpoint_region = region::in_host(&call.host);
         let region = match call.service {
-            Service::Ecs | Service::Ec2 => &self.imds.region,
+            Service::Ecs | Service::Ec2 | Service::AutoScaling => &self.imds.region,
             _ => endpoint_region.unwrap_or(&call.region),
         };
         if endpoint_region.is_some_and(|its| its != region) {
@@ -77,7 +77,9 @@ impl State {
                 "the task role of that task",
             ),
             (Service::Sts, _) => return Ok(()),
-            (Service::Ecs | Service::Ec2, _) => (is_instance, "the instance role"),
+            (Service::Ecs | Service::Ec2 | Service::AutoScaling, _) => {
+                (is_instance, "the instance role")
+            }
             (Service::Ssm | Service::SecretsManager | Service::S3, _) => (
                 executes()
                     .any(|task| asks(task) || self.domainless_specs(task).any(|it| asks(&it))),
@@ -85,7 +87,12 @@ impl State {
             ),
             (Service::Ecr, _) => (
                 executes().any(|task| pulls(task, call, true))
-                    || is_instance && all_tasks().any(|task| pulls(task, call, false)),
+                    || is_instance && all_tasks().any(|task| pulls(task, call, false))
+                    || is_instance
+                        && self
+                            .services
+                            .host_registries
+                            .contains(&(call.region.clone(), ecr::registry_id(call).into())),
                 "the role that a task asks for with this registry in this region",
             ),
             // Docker signs with the role that the agent gave it. A log router has the task role.

@@ -4,7 +4,7 @@ use http::Method;
 use http::request::Parts;
 use serde_json::{Value, json};
 
-use super::{GET_OBJECT, escape_xml, s3, sts};
+use super::{GET_OBJECT, auto_scaling, escape_xml, s3, sts};
 use crate::sim::server::{Refusal, header};
 use crate::sim::{items, sigv4, text};
 
@@ -28,6 +28,7 @@ pub enum Service {
     Logs,
     Ec2,
     Sts,
+    AutoScaling,
 }
 
 impl Service {
@@ -41,6 +42,7 @@ impl Service {
             Service::Logs => "logs",
             Service::Ec2 => "ec2",
             Service::Sts => "sts",
+            Service::AutoScaling => "autoscaling",
         }
     }
 
@@ -55,7 +57,7 @@ impl Service {
     /// The message names no resource, so a stop reason that names one got it from the agent.
     pub fn denied(self) -> Refusal {
         let (status, kind) = match self {
-            Service::S3 => (403, "AccessDenied"),
+            Service::S3 | Service::AutoScaling => (403, "AccessDenied"),
             Service::Ec2 => (403, "UnauthorizedOperation"),
             _ => (400, "AccessDeniedException"),
         };
@@ -74,7 +76,7 @@ impl Service {
     pub fn content_type(self) -> &'static str {
         match self {
             Service::S3 => "application/xml",
-            Service::Ec2 | Service::Sts => "text/xml;charset=UTF-8",
+            Service::Ec2 | Service::Sts | Service::AutoScaling => "text/xml;charset=UTF-8",
             _ => JSON_1_1,
         }
     }
@@ -85,7 +87,9 @@ impl Service {
         match self {
             Service::S3 => error,
             Service::Ec2 => format!("<Response><Errors>{error}</Errors></Response>"),
-            Service::Sts => format!("<ErrorResponse>{error}</ErrorResponse>"),
+            Service::Sts | Service::AutoScaling => {
+                format!("<ErrorResponse>{error}</ErrorResponse>")
+            }
             _ => json!({"__type": kind, "message": message}).to_string(),
         }
     }
@@ -127,8 +131,11 @@ impl Call {
         let is_post = head.method == Method::POST && head.uri == "/";
         if content_type.starts_with(FORM) {
             let input: Value = form_urlencoded::parse(body).collect();
-            let service =
-                if input["Version"] == sts::VERSION { Service::Sts } else { Service::Ec2 };
+            let service = match text(&input["Version"]) {
+                sts::VERSION => Service::Sts,
+                auto_scaling::VERSION => Service::AutoScaling,
+                _ => Service::Ec2,
+            };
             let call = Call::new(head, service, text(&input["Action"]), input.clone());
             return Call { is_well_formed: is_post, ..call };
         }
@@ -155,7 +162,9 @@ impl Call {
             }
             Service::S3 => vec![field("bucket")],
             Service::Logs => vec![field("logGroupName")],
-            Service::Ecs | Service::Ecr | Service::Ec2 | Service::Sts => Vec::new(),
+            Service::Ecs | Service::Ecr | Service::Ec2 | Service::Sts | Service::AutoScaling => {
+                Vec::new()
+            }
         }
     }
 }

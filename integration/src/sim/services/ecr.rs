@@ -30,6 +30,11 @@ struct Login {
 }
 
 impl Simulator {
+    /// Declares that the host pre-pulls from a registry, so that its role may log in there without a task.
+    pub fn expect_host_pulls(&self, region: &str, registry_id: &str) {
+        self.shared.lock().services.host_registries.push((region.into(), registry_id.into()));
+    }
+
     /// From now on, a registry's tokens are for the user `AWS` with this password, and each lasts
     /// for `lifetime`. `host` is where its images are. A registry with no login denies everybody.
     pub fn set_ecr_login(

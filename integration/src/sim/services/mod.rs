@@ -4,6 +4,7 @@
 //! state, its operations and the methods by which a test controls it.
 
 mod access;
+mod auto_scaling;
 mod call;
 mod ec2;
 mod ecr;
@@ -36,6 +37,7 @@ pub const CREATE_LOG_GROUP: &str = "CreateLogGroup";
 pub const CREATE_LOG_STREAM: &str = "CreateLogStream";
 pub const PUT_LOG_EVENTS: &str = "PutLogEvents";
 pub const DESCRIBE_TAGS: &str = "DescribeTags";
+pub const SET_INSTANCE_HEALTH: &str = "SetInstanceHealth";
 pub const GET_CALLER_IDENTITY: &str = "GetCallerIdentity";
 pub const LIST_TAGS: &str = "ListTagsForResource";
 pub const GET_PROTECTION: &str = "GetTaskProtection";
@@ -48,6 +50,8 @@ pub struct Services {
     pub s3: s3::S3,
     ecr: ecr::Ecr,
     pub logs: logs::Logs,
+    /// The regions and ids of the registries that the host itself pulls from.
+    host_registries: Vec<(String, String)>,
     ec2: ec2::Ec2,
     pub tags: Tags,
     protection: protection::Protection,
@@ -64,6 +68,7 @@ fn operation(name: &str) -> Option<(Service, &'static Shape)> {
         CREATE_LOG_STREAM => (Service::Logs, &logs::STREAM),
         PUT_LOG_EVENTS => (Service::Logs, &logs::EVENTS),
         DESCRIBE_TAGS => (Service::Ec2, &ec2::INPUT),
+        SET_INSTANCE_HEALTH => (Service::AutoScaling, &auto_scaling::INPUT),
         GET_CALLER_IDENTITY => (Service::Sts, &sts::INPUT),
         LIST_TAGS => (Service::Ecs, &tags::INPUT),
         GET_PROTECTION => (Service::Ecs, &protection::QUERY),
@@ -79,6 +84,9 @@ impl State {
         let reply: Value = match (call.service, call.operation.as_str()) {
             (Service::S3, _) => return services.s3.serve(call, &self.imds.region),
             (Service::Ec2, _) => return services.ec2.describe(&call.input, &self.imds.instance_id),
+            (Service::AutoScaling, _) => {
+                return auto_scaling::set_health(&call.input, &self.imds.instance_id);
+            }
             (Service::Sts, _) => return Ok(self.identify(call)),
             (Service::Ssm, _) => services.ssm.get(call)?,
             (Service::SecretsManager, _) => services.secrets.get(call)?,

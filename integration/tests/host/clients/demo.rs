@@ -240,3 +240,15 @@ fn directory_of_host(user: &User) -> PathBuf {
     assert!(directory.exists(), "{source}");
     directory
 }
+
+#[test]
+fn the_sample_with_labels_runs_and_follows_its_secret() {
+    let user = User::new();
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/src/bin/demo/labels.json");
+    let mut demo = Running::start(&mut user.demo("up", &[sample]));
+    demo.await_line(&["Tasks, as they start and stop"]);
+    assert_contains(&user.shell("ecsd explain labels"), "x-ecsd.max-runtime=2h (the task stops at");
+    user.shell("aws ssm put-parameter --name /demo/password --value second --overwrite");
+    wait::until("the container to reload", || user.shell("ecsd logs labels").contains("Reloading"));
+    assert_eq!(user.shell("docker exec $(docker ps -q) cat /run/secrets/PASSWORD"), "second");
+}

@@ -33,7 +33,7 @@ pub fn assert_says(host: &Host, command: &str, code: u8, parts: &[&str]) -> Stri
 }
 
 #[track_caller]
-fn await_summary(host: &Host, task: &Task, condition: impl Fn(&Value) -> bool) -> Value {
+pub fn await_summary(host: &Host, task: &Task, condition: impl Fn(&Value) -> bool) -> Value {
     await_json(host, &format!("explain {}", task.id()), condition)
 }
 

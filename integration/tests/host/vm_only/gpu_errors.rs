@@ -9,6 +9,7 @@ use ecsd_lab::wait;
 use crate::conditions::{Effect, assert_shows};
 use crate::features::gpu::monitoring::{await_gpu_status, figures, series, with_full_driver};
 use crate::features::gpu::{GPUS, gpu_task};
+use crate::host_options::self_healing::QUICKLY;
 
 fn log_xid(code: u32) {
     fs::write("/dev/kmsg", format!("NVRM: Xid (PCI:0000:00:1b): {code}, pid=7, name=model\n"))
@@ -17,7 +18,7 @@ fn log_xid(code: u32) {
 
 #[test]
 fn an_application_error_is_counted_and_a_fatal_one_impairs_the_instance_for_good() {
-    let host = with_full_driver().start();
+    let host = with_full_driver().setting("ECSD_SELF_HEALING=drain").setting(QUICKLY).start();
     let (task, minute) = (gpu_task(GPUS[1]), Duration::from_secs(60));
     host.ecs.run(&task);
     host.expose_kernel_log();
@@ -35,9 +36,11 @@ fn an_application_error_is_counted_and_a_fatal_one_impairs_the_instance_for_good
     );
     await_gpu_status(&host, minute, "OK");
 
+    assert!(!host.ecs.is_draining());
     log_xid(79);
     assert_shows(&host, "gpu-failed", Effect::Unhealthy, "failed with Xid 79");
     assert_eq!(await_gpu_status(&host, Duration::ZERO, "IMPAIRED")["statusReason"], "XID_79");
+    wait::until("self-healing to drain the instance", || host.ecs.is_draining());
     host.kill_agent();
     host.await_status(&["failed with Xid 79"]);
     let total =

@@ -36,3 +36,25 @@ fn a_task_that_eats_the_hosts_memory_is_killed_and_the_agent_is_not() {
     assert_eq!(own_credentials(&host, &neighbour), served(&role));
     assert_eq!(host.unit("MainPID"), agent);
 }
+
+#[test]
+fn with_reserved_memory_a_runaway_task_is_killed_before_the_host_runs_short() {
+    const RESERVED_MIB: i64 = 1800;
+    let host = Host::builder().setting(&format!("ECS_RESERVED_MEMORY={RESERVED_MIB}")).start();
+    host.expose_kernel_log();
+    let neighbour = Task::idle("neighbour");
+    host.ecs.run(&neighbour);
+    let cap = host.sh("cat /sys/fs/cgroup/ecstasks.slice/memory.max");
+    assert_eq!(cap, ((total_memory_mib(&host) - RESERVED_MIB) << 20).to_string());
+
+    let hog = Container::new("app", "exec tail /dev/zero").set("memory", 0);
+    let hog = Task::new("hog").container(hog.host_config("MemoryReservation", 32 << 20));
+    assert_eq!(host.ecs.run_to_end(&hog)["app"].exit_code, Some(137));
+    host.await_sh(&format!(
+        "ecsd explain {} | grep 'the limit that all tasks on the host share'",
+        hog.id()
+    ));
+    let kill = host.sh(&format!("dmesg | grep oom-kill: | grep {}", hog.id()));
+    assert_contains(&kill, "constraint=CONSTRAINT_MEMCG");
+    assert!(is_running(&host, &neighbour, "app"));
+}

@@ -1,8 +1,10 @@
 //! What would not survive a hand-back.
 
+use std::collections::BTreeSet;
+
 use crate::domain::config::{Cluster, Sources};
 use crate::domain::task::{
-    Attachment, FileService, RequiredCapability, Status, Task, TaskArn, VolumeSource,
+    Attachment, FileService, Label, RequiredCapability, Status, Task, TaskArn, VolumeSource,
 };
 use crate::domain::util::version::COMPATIBLE_WITH;
 
@@ -27,6 +29,10 @@ pub enum Loss {
     EfsRole { task: TaskArn, service: FileService, volume: String },
     #[error("task {} shares a GPU through MPS, which the Go agent {COMPATIBLE_WITH} cannot account for", .0.short_id())]
     Mps(TaskArn),
+    #[error("task {} would lose {}, which the Go agent ignores", task.short_id(), labels.join(", "))]
+    Labels { task: TaskArn, labels: Vec<&'static str> },
+    #[error("task {} would reach the instance metadata after the next reload of the firewall, since only ecsd has ECSD_BRIDGE_BLOCK_IMDS", .0.short_id())]
+    ImdsBlock(TaskArn),
 }
 
 impl Loss {
@@ -61,6 +67,8 @@ pub fn losses(tasks: &[Task], attachments: &[Attachment]) -> Vec<Loss> {
         if task.spec.required_capabilities.contains(&RequiredCapability::Mps) {
             losses.push(Loss::Mps(arn()));
         }
+        let labels = labels_in_effect(task);
+        losses.extend((!labels.is_empty()).then(|| Loss::Labels { task: arn(), labels }));
     }
     // An EBS volume stays listed after its task has arrived.
     let has_task =
@@ -68,6 +76,23 @@ pub fn losses(tasks: &[Task], attachments: &[Attachment]) -> Vec<Loss> {
     let pending = attachments.iter().filter(|it| !has_task(it));
     losses.extend(pending.map(|it| Loss::Attaching(it.what.to_string())));
     losses
+}
+
+/// Variables are expanded once, when a container is created, so a hand-back does not affect them.
+fn labels_in_effect(task: &Task) -> Vec<&'static str> {
+    let all = task.spec.containers.iter().flat_map(|spec| spec.extensions().labels.keys());
+    let lasting: BTreeSet<_> = all.filter(|&&label| label != Label::ExpandEnv).collect();
+    lasting.into_iter().map(|label| label.name()).collect()
+}
+
+/// What a host with `ECSD_BRIDGE_BLOCK_IMDS` loses besides.
+pub fn imds_block_losses(tasks: &[Task]) -> impl Iterator<Item = Loss> {
+    let is_on_bridge = |task: &&Task| {
+        let seen = task.containers.iter().flat_map(|container| &container.observed);
+        seen.flat_map(|seen| &seen.networks).any(|on| on.mode == "bridge")
+    };
+    let live = tasks.iter().filter(|task| task.status < Status::Stopped);
+    live.filter(is_on_bridge).map(|task| Loss::ImdsBlock(task.spec.arn.clone()))
 }
 
 /// The cluster as the Go agent would read it, which it compares with its saved one letter by letter.

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-pub use self::losses::{Loss, cluster_setting, losses};
+pub use self::losses::{Loss, cluster_setting, imds_block_losses, losses};
 use super::bolt::Records;
 use super::{HANDED_BACK_RELAY, RELAY_CONTAINER, bolt_writer};
 use crate::domain::config::Cluster;

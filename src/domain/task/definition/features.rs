@@ -7,7 +7,7 @@ use super::wire;
 use crate::domain::task::container_features::*;
 use crate::domain::task::overlay::DockerObject;
 use crate::domain::task::spec::{Condition, Dependency};
-use crate::domain::task::{ContainerSpec, RequiredCapability, TaskSpec};
+use crate::domain::task::{ContainerSpec, Extensions, RequiredCapability, TaskSpec};
 use crate::domain::util::unquoted;
 
 const GPU: &str = "gpu";
@@ -19,8 +19,14 @@ pub fn of(container: &wire::Container, task: &wire::Task) -> ContainerFeatures {
     let exec_agent = container.managed_agents.iter().find(|agent| agent.name == EXEC_AGENT);
     let gpus = (task.associations.iter())
         .filter(|device| device.r#type == GPU && device.containers.contains(&container.name));
+    let mut secrets: Vec<_> = container.secrets.iter().filter_map(secret).collect();
+    let extensions = extensions(container, &secrets);
+    for secret in secrets.iter_mut().filter(|secret| !secret.is_log_option) {
+        secret.is_file = extensions.secret_files.contains(&secret.name);
+    }
     ContainerFeatures {
-        secrets: container.secrets.iter().filter_map(secret).collect(),
+        secrets,
+        extensions,
         environment_files: container
             .environment_files
             .iter()
@@ -40,6 +46,12 @@ pub fn of(container: &wire::Container, task: &wire::Task) -> ContainerFeatures {
         gpu_share: gpu_share(container),
         credential_spec: credential_spec(container),
     }
+}
+
+fn extensions(container: &wire::Container, secrets: &[SecretRef]) -> Extensions {
+    let config = DockerObject::parse(&container.docker_config.config).unwrap_or_default();
+    let variables = secrets.iter().filter(|it| !it.is_log_option).map(|it| it.name.as_str());
+    Extensions::parse(&config.child("Labels").texts(), &Vec::from_iter(variables))
 }
 
 fn gpu_share(container: &wire::Container) -> Option<Result<GpuShare, &'static str>> {
@@ -134,6 +146,7 @@ fn secret(wire: &wire::Secret) -> Option<SecretRef> {
             ("ENVIRONMENT_VARIABLE", _) => false,
             _ => return None,
         },
+        is_file: false,
         store: match wire.provider.as_str() {
             "ssm" => SecretStore::Parameters,
             "asm" => SecretStore::SecretsManager,

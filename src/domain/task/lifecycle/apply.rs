@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Outcome, Policy, Step, StepProgress};
+use super::{FeatureUpdate, Outcome, Policy, Step, StepProgress};
 use crate::domain::task::{
     AgentStatus, Container, ContainerPhase, CredentialsId, EventKind, Failure, FailureKind,
     HealthStatus, Observation, Role, Status, StopCode, Task,
@@ -61,9 +61,24 @@ impl Task {
                 );
                 self.add_event_for(index, EventKind::Progress, text);
             }
+            StepProgress::BeforeSignal(_) => {}
             StepProgress::Signalled { kill_at } => self.containers[index].kill_at = Some(*kill_at),
         }
         self.containers[index].scratch.progress = Some(progress);
+    }
+
+    pub fn record_feature_update(&mut self, update: FeatureUpdate) {
+        match update {
+            FeatureUpdate::AgentStatus(index, status) => self.record_agent_status(index, status),
+            FeatureUpdate::Event(index, kind, text) => _ = self.add_event_for(index, kind, text),
+            FeatureUpdate::LabelStatus(index, label, status) => {
+                self.containers[index].scratch.label_statuses.insert(label, status);
+            }
+            FeatureUpdate::BeforeSignal(index, why) => {
+                self.record_progress(index, Step::Stop, StepProgress::BeforeSignal(why))
+            }
+            FeatureUpdate::Fail(code, reason) => self.fail(code, reason),
+        }
     }
 
     pub fn record_agent_status(&mut self, index: usize, status: AgentStatus) {

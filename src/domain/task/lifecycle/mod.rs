@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Failure, Observation};
+use super::{AgentStatus, EventKind, Failure, Label, LabelStatus, Observation, StopCode};
 use crate::domain::config::{self, PullBehavior};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,8 +41,23 @@ impl Step {
 pub enum StepProgress {
     /// A lookup or a pull has failed, and this attempt is next.
     Retrying { attempt: usize, max_attempts: usize, last_error: String },
+    /// A feature holds the stop signal back, for this reason.
+    BeforeSignal(String),
     /// The stop signal is being sent.
     Signalled { kill_at: Timestamp },
+}
+
+/// What a feature tells a task's driver. Each index is a container's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum FeatureUpdate {
+    AgentStatus(usize, AgentStatus),
+    /// For the timeline. The text completes "Container NAME ...".
+    Event(usize, EventKind, String),
+    LabelStatus(usize, Label, LabelStatus),
+    /// Why the container has not been sent its stop signal yet.
+    BeforeSignal(usize, String),
+    /// Stops the task, with this reason for ECS.
+    Fail(StopCode, String),
 }
 
 #[derive(Debug, Clone, PartialEq)]

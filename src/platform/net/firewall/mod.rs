@@ -79,12 +79,12 @@ impl Family {
         if !self.is_supported() {
             return Ok(rules::Changes::default());
         }
-        Ok(rules::changes(
-            self,
-            config,
-            bridge_guard::custom_bridge().as_deref(),
-            &self.listing().await?,
-        ))
+        let mut listing = self.listing().await?;
+        // Containers that outlive the agent must not gain the instance's role, so that block is not removed.
+        if config.is_none() && bridge_guard::has_containers() {
+            listing = listing.replace(&format!("-A {}", rules::imds_block_prefix(self)), "#");
+        }
+        Ok(rules::changes(self, config, bridge_guard::custom_bridge().as_deref(), &listing))
     }
 
     /// Returns how many rules were missing.

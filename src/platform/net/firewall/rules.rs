@@ -3,11 +3,15 @@
 use std::fmt::Write;
 
 use super::Family;
-use crate::domain::config::{Firewall, INTROSPECTION_PORT, TASK_ADDRESS, TASK_PORT};
+use crate::domain::config::{
+    Firewall, IMDS_IPV4, IMDS_IPV6, INTROSPECTION_PORT, TASK_ADDRESS, TASK_PORT,
+};
 use crate::platform::net::{AWSVPC_BRIDGE, DOCKER_BRIDGE};
 
+/// Those of Docker's user-defined networks.
+const USER_BRIDGES: &str = "br-+";
 /// Where requests to the task port come from: the host itself, tasks, and Docker's other networks.
-const LOCAL_INTERFACES: [&str; 4] = ["lo", DOCKER_BRIDGE, AWSVPC_BRIDGE, "br-+"];
+const LOCAL_INTERFACES: [&str; 4] = ["lo", DOCKER_BRIDGE, AWSVPC_BRIDGE, USER_BRIDGES];
 
 /// Rules that only work together, each to be placed above the one before.
 struct RuleSet {
@@ -28,6 +32,14 @@ pub fn introspection_drop_rule() -> String {
     format!("INPUT ! -i lo -p tcp -m tcp --dport {INTROSPECTION_PORT} -j DROP")
 }
 
+/// How each rule starts that keeps containers from the instance metadata.
+pub fn imds_block_prefix(family: Family) -> String {
+    match family {
+        Family::V4 => format!("FORWARD -d {IMDS_IPV4}/32"),
+        Family::V6 => format!("FORWARD -d {IMDS_IPV6}/128"),
+    }
+}
+
 /// The redirects come last, so that nothing is ever reachable before the DROP rules are in place.
 fn rule_sets(
     family: Family,
@@ -44,8 +56,19 @@ fn rule_sets(
         ],
         is_wanted: config.is_some_and(|config| config.protect_introspection),
     };
+    // Another name would need quoting, and `iptables-save` would spell it differently.
+    let is_plain =
+        |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    let custom_bridge = custom_bridge.filter(is_plain);
+    // In the `filter` table, Docker would put its own ACCEPT above these whenever it starts.
+    let imds_blocks =
+        [DOCKER_BRIDGE, USER_BRIDGES].into_iter().chain(custom_bridge).map(|name| RuleSet {
+            table: "mangle",
+            rules: vec![format!("{} -i {name} -j DROP", imds_block_prefix(family))],
+            is_wanted: config.is_some_and(|config| config.block_bridge_imds),
+        });
     if family == Family::V6 {
-        return vec![introspection];
+        return [introspection].into_iter().chain(imds_blocks).collect();
     }
     let unsolicited = "-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT";
     let loopback = RuleSet {
@@ -70,17 +93,14 @@ fn rule_sets(
         )],
         is_wanted: config.is_some(),
     };
-    // Another name would need quoting, and `iptables-save` would spell it differently.
-    let is_plain =
-        |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    let interfaces = LOCAL_INTERFACES.into_iter().chain(custom_bridge.filter(is_plain));
+    let interfaces = LOCAL_INTERFACES.into_iter().chain(custom_bridge);
     let admitted = interfaces.map(|name| format!("INPUT -d 127.0.0.1/32 -i {name}"));
     let admitted = admitted.chain(["OUTPUT -d 127.0.0.1/32".into()]).map(admit);
     let redirects = [
         redirect("PREROUTING", format!("DNAT --to-destination 127.0.0.1:{TASK_PORT}")),
         redirect("OUTPUT", format!("REDIRECT --to-ports {TASK_PORT}")),
     ];
-    admitted.chain([spoofed, loopback, introspection]).chain(redirects).collect()
+    admitted.chain([spoofed, loopback, introspection]).chain(imds_blocks).chain(redirects).collect()
 }
 
 pub fn all(
@@ -99,7 +119,7 @@ pub fn changes(
     listing: &str,
 ) -> Changes {
     let (sets, mut changes) = (rule_sets(family, config, custom_bridge), Changes::default());
-    for table in ["filter", "nat"] {
+    for table in ["filter", "mangle", "nat"] {
         let section = listing.lines().skip_while(|line| line.strip_prefix('*') != Some(table));
         let present: Vec<_> = (section.take_while(|&line| line != "COMMIT"))
             .filter_map(|line| Some(line.strip_prefix("-A ")?.trim_end()))
@@ -149,8 +169,11 @@ fn is_unreachable(rule: &str, present: &[&str]) -> bool {
 mod tests {
     use super::*;
 
-    const ALL: Option<Firewall> =
-        Some(Firewall { protect_loopback: true, protect_introspection: true });
+    const ALL: Option<Firewall> = Some(Firewall {
+        protect_loopback: true,
+        protect_introspection: true,
+        block_bridge_imds: false,
+    });
     const ACCEPT: &str = "INPUT -i docker0 -p tcp -m tcp --dport 51678 -j ACCEPT";
     const DROP: &str = "INPUT ! -i lo -p tcp -m tcp --dport 51678 -j DROP";
 

@@ -1,5 +1,6 @@
 //! The series about the agent and its host.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -8,12 +9,12 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 use strum::IntoEnumIterator;
-use tokio::sync::watch;
+use tokio::sync::{SetOnce, watch};
 
 use crate::domain::task::{AvailableResources, HealthStatus, ResourceAmount};
 use crate::domain::util::version;
 use crate::features::relay;
-use crate::health::{Condition, HealthReceiver, Metrics};
+use crate::health::{Condition, HealthReceiver, HostOptions, Metrics};
 use crate::platform::logging::{DROPPED_LINES, SUPPRESSED_LINES};
 use crate::services::http::Lookups;
 
@@ -21,6 +22,7 @@ type Labelled<M> = Family<[(&'static str, String); 1], M>;
 
 pub struct AgentMetrics {
     pub metrics: Metrics,
+    pub options: Arc<SetOnce<HostOptions>>,
     pub health: HealthReceiver,
     pub lookups: Lookups,
     pub unreported_changes: watch::Receiver<usize>,
@@ -38,6 +40,8 @@ impl AgentMetrics {
         self.register_health(registry);
         self.register_resources(registry);
         self.register_tasks(registry);
+        self.register_labels(registry);
+        self.register_host_options(registry);
 
         let depth = ConstGauge::new(*self.unreported_changes.borrow() as i64);
         registry.register("outbox_depth", "State changes not yet delivered to ECS", depth);
@@ -128,7 +132,7 @@ impl AgentMetrics {
 
         let help = "Time from accepting a task until it is RUNNING";
         registry.register("task_start_seconds", help, metrics.start_seconds);
-        registry.register("task_stops", "Tasks that have stopped", metrics.stops);
+        registry.register("task_stops", "Tasks that have stopped", metrics.stops.counters);
         registry.register("oom_kills", "OOM kills in tasks' containers", metrics.oom_kills);
         registry.register(
             "restarts",
@@ -148,7 +152,7 @@ impl AgentMetrics {
     }
 }
 
-fn gauges<'a>(
+pub(super) fn gauges<'a>(
     label: &'static str,
     values: impl IntoIterator<Item = (&'a str, i64)>,
 ) -> Labelled<Gauge> {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod gpus;
+mod options;
 mod tasks;
 
 use http::StatusCode;

@@ -281,6 +281,8 @@ struct ContainerRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kill_at: Option<Timestamp>,
     oom_limit: Option<MemoryLimit>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_oom_limit_shared: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     oom_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -314,6 +316,7 @@ impl ContainerRecord {
             stop_asked_at: container.stop_asked_at,
             kill_at: container.kill_at,
             oom_limit: container.oom_limit,
+            is_oom_limit_shared: container.is_oom_limit_shared,
             oom_at: container.oom_at,
             oom_kills: container.oom_kills,
             digest_to_pull: container.digest_to_pull.clone(),
@@ -344,6 +347,7 @@ impl ContainerRecord {
             stop_asked_at: self.stop_asked_at,
             kill_at: self.kill_at,
             oom_limit: self.oom_limit,
+            is_oom_limit_shared: self.is_oom_limit_shared,
             oom_at: self.oom_at,
             oom_kills: self.oom_kills,
             digest_to_pull: self.digest_to_pull,

@@ -5,12 +5,15 @@
 
 #![expect(clippy::disallowed_methods, reason = "the hooks run this on the blocking pool")]
 
+mod cap;
+
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use async_trait::async_trait;
 use rustix::process::{Pid, Signal, kill_process};
 
+pub use self::cap::ParentCap;
 use super::reason::{CGROUP, prefixed};
 use super::{Capability, Feature, FeatureContext, FeatureError};
 use crate::domain::config::Cgroups;
@@ -33,6 +36,12 @@ enum Layout {
     DirectoryV1,
     SliceV1,
     SliceV2,
+}
+
+impl Layout {
+    fn memory_property(self) -> &'static str {
+        if self == Self::SliceV2 { "MemoryMax" } else { "MemoryLimit" }
+    }
 }
 
 #[derive(Clone)]
@@ -107,10 +116,8 @@ impl TaskCgroups {
         let v2 = self.layout == Layout::SliceV2;
         // Maps shares (2 to 262144) onto weights (1 to 10000), as runc does.
         let weight = |shares| 1 + (shares - 2) * 9_999 / 262_142;
-        // systemd saves whole percents, and at a reload would round down.
-        let quota = |vcpus: f64| ((vcpus * 1e6).round() as u64).next_multiple_of(10_000);
         let limits = [
-            ("CPUQuotaPerSecUSec", spec.vcpus.map(quota)),
+            ("CPUQuotaPerSecUSec", spec.vcpus.map(quota_per_second)),
             (
                 "CPUQuotaPeriodUSec",
                 spec.vcpus.filter(|_| v2).map(|_| self.config.cpu_period.as_micros() as u64),
@@ -120,11 +127,16 @@ impl TaskCgroups {
             } else {
                 ("CPUShares", implied_shares(spec))
             },
-            (if v2 { "MemoryMax" } else { "MemoryLimit" }, spec.memory_mib.map(|mib| mib << 20)),
+            (self.layout.memory_property(), spec.memory_mib.map(|mib| mib << 20)),
             ("TasksMax", self.config.pids_limit.map(u64::from)),
         ];
         limits.into_iter().filter_map(|(property, limit)| Some((property, limit?))).collect()
     }
+}
+
+/// In microseconds. systemd saves whole percents, and at a reload would round down.
+fn quota_per_second(vcpus: f64) -> u64 {
+    ((vcpus * 1e6).round() as u64).next_multiple_of(10_000)
 }
 
 fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {

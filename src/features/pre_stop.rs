@@ -1,0 +1,137 @@
+//! `x-ecsd.pre-stop`: runs a command in a container before its stop signal.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, wall_clock};
+use crate::domain::task::{EventKind, Label, Task};
+use crate::domain::util::error_chain;
+use crate::health::Outcomes;
+use crate::platform::docker::{Docker, DockerError, ExecState};
+use crate::platform::linux::run_files::RunDirectory;
+
+/// Under `/run`, since a stop must not wait for the disk. No container outlives a reboot either.
+const RUNS: RunDirectory = RunDirectory("pre-stop");
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Saved before the command starts. Docker starts an exec only once, so no restart can repeat it.
+#[derive(Serialize, Deserialize)]
+struct Run {
+    /// `None` once the outcome has been recorded.
+    exec_id: Option<String>,
+    deadline: Timestamp,
+}
+
+pub struct PreStop {
+    docker: Docker,
+    default_timeout: Duration,
+    outcomes: Outcomes,
+}
+
+impl PreStop {
+    pub fn new(host: &FeatureContext) -> Self {
+        Self {
+            docker: host.docker.clone(),
+            default_timeout: host.config.tasks.stop_timeout,
+            outcomes: host.metrics.pre_stop_commands.clone(),
+        }
+    }
+
+    /// Returns the command's exit code. `exec_id` is from an earlier run of the agent.
+    async fn run(
+        &self,
+        (task, index): (&Task, usize),
+        command: &[String],
+        Run { exec_id, deadline }: Run,
+    ) -> Result<i64, DockerError> {
+        let id = match exec_id {
+            Some(id) => id,
+            None => {
+                let container = task.containers[index].docker_ref();
+                let id = self.docker.create_exec(container, None, command.into()).await?;
+                RUNS.write(&file_name(task, index), &Run { exec_id: Some(id.clone()), deadline });
+                id
+            }
+        };
+        if self.docker.exec_state(&id).await? == ExecState::Created {
+            self.docker.start_exec(&id).await?;
+        }
+        loop {
+            match self.docker.exec_state(&id).await? {
+                ExecState::Exited(code) => return Ok(code),
+                ExecState::Created | ExecState::Running => sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+
+    async fn has_exited(&self, task: &Task, index: usize) -> bool {
+        matches!(self.docker.sandbox(task.containers[index].docker_ref()).await, Ok(None))
+    }
+}
+
+fn file_name(task: &Task, index: usize) -> String {
+    format!("{}-{index}", task.spec.arn.id())
+}
+
+#[async_trait]
+impl Feature for PreStop {
+    fn capabilities(&self) -> Vec<Capability> {
+        vec![Capability::for_label(Label::PreStop)]
+    }
+
+    async fn before_stop(
+        &self,
+        task: &Task,
+        index: usize,
+        handle: &TaskHandle,
+    ) -> Result<(), FeatureError> {
+        let spec = &task.spec.containers[index];
+        let Some(command) = &spec.extensions().pre_stop else { return Ok(()) };
+        let timeout = spec.stop_timeout.unwrap_or(self.default_timeout);
+        let run = match RUNS.read::<Run>(&file_name(task, index)) {
+            Some(Run { exec_id: None, .. }) => return Ok(()),
+            Some(begun) => begun,
+            None if self.has_exited(task, index).await => return Ok(()),
+            None => {
+                handle.add_event(index, EventKind::Progress, "runs its pre-stop command");
+                Run { exec_id: None, deadline: wall_clock::deadline(Timestamp::now(), timeout) }
+            }
+        };
+        let deadline = run.deadline;
+        handle.explain_wait(index, format!("{} has until {deadline:.0}", Label::PreStop));
+        // After a long outage of the agent, the command may have finished in time.
+        let last_look = wall_clock::deadline(Timestamp::now(), Duration::from_secs(1));
+        let result = tokio::select! {
+            result = self.run((task, index), command, run) => Some(result),
+            () = wall_clock::sleep_until(deadline.max(last_look)) => None,
+        };
+        RUNS.write(&file_name(task, index), &Run { exec_id: None, deadline });
+
+        let (outcome, text) = match result {
+            Some(Ok(0)) => ("succeeded", "succeeded".into()),
+            None => ("timed-out", format!("did not finish within {timeout:?}")),
+            // A command such as `nginx -s quit` ends the container, and is killed with it.
+            Some(Ok(137) | Err(_)) if self.has_exited(task, index).await => {
+                ("succeeded", "ended with the container".into())
+            }
+            Some(Ok(code)) => ("failed", format!("exited with code {code}")),
+            Some(Err(error)) => ("failed", format!("failed: {}", error_chain(&error))),
+        };
+        let kind = EventKind::warning_if(outcome != "succeeded");
+        handle.add_event(index, kind, format_args!("had a pre-stop command that {text}"));
+        self.outcomes.count(outcome);
+        Ok(())
+    }
+
+    async fn clean_up(&self, task: &Task) -> Result<(), FeatureError> {
+        let has_command =
+            |index: &usize| task.spec.containers[*index].extensions().pre_stop.is_some();
+        let containers = task.spec.known_to_ecs().filter(has_command);
+        containers.for_each(|index| RUNS.remove(&file_name(task, index)));
+        Ok(())
+    }
+}
