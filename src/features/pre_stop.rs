@@ -17,6 +17,7 @@ use crate::platform::linux::run_files::RunDirectory;
 /// Under `/run`, since a stop must not wait for the disk. No container outlives a reboot either.
 const RUNS: RunDirectory = RunDirectory("pre-stop");
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Saved before the command starts. Docker starts an exec only once, so no restart can repeat it.
 #[derive(Serialize, Deserialize)]
@@ -68,6 +69,12 @@ impl PreStop {
         }
     }
 
+    /// Docker learns of a container's exit a moment after that of its other processes.
+    async fn is_exiting(&self, task: &Task, index: usize) -> bool {
+        let exit = self.docker.until_exit(task.containers[index].docker_ref());
+        matches!(tokio::time::timeout(EXIT_TIMEOUT, exit).await, Ok(Ok(_)))
+    }
+
     async fn has_exited(&self, task: &Task, index: usize) -> bool {
         matches!(self.docker.sandbox(task.containers[index].docker_ref()).await, Ok(None))
     }
@@ -115,7 +122,7 @@ impl Feature for PreStop {
             Some(Ok(0)) => ("succeeded", "succeeded".into()),
             None => ("timed-out", format!("did not finish within {timeout:?}")),
             // A command such as `nginx -s quit` ends the container, and is killed with it.
-            Some(Ok(137) | Err(_)) if self.has_exited(task, index).await => {
+            Some(Ok(137) | Err(DockerError::Refused { status: 404 | 409, .. })) if self.is_exiting(task, index).await => {
                 ("succeeded", "ended with the container".into())
             }
             Some(Ok(code)) => ("failed", format!("exited with code {code}")),

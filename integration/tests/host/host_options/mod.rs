@@ -48,7 +48,7 @@ fn json_file_logs_get_the_default_limit_unless_they_have_their_own() {
     host.await_sh(&format!("grep -q end {}", text(&log)));
     let bytes: u32 = host.sh(&format!("cat {}* | wc -c", text(&log))).parse().unwrap();
     assert!((100_000..210_000).contains(&bytes), "{bytes}");
-    assert_says(&host, "ecsd status", 0, &["json-file logs rotate at 100.0KiB"]);
+    assert_says(&host, "ecsd status", 0, &["json-file logs: rotate at 100.0KiB"]);
     assert_eq!(series(&host, "ecsd_json_file_max_bytes"), 102_400.0);
 }
 
@@ -65,7 +65,7 @@ fn the_block_of_instance_metadata_stays_for_as_long_as_a_bridge_task_could_use_i
     let task = Task::idle("web");
     host.ecs.run(&task);
     assert_eq!(rules(), RULES);
-    assert_says(&host, "ecsd status", 0, &["IMDS blocked for bridge tasks"]);
+    assert_says(&host, "ecsd status", 0, &["IMDS: blocked for bridge tasks"]);
     assert_eq!(series(&host, "ecsd_bridge_imds_blocked"), 1.0);
     assert_says(&host, "ecsd hand-back --check", 1, &[&task.id()[..8], "ECSD_BRIDGE_BLOCK_IMDS"]);
 

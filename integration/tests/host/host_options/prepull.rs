@@ -117,6 +117,7 @@ fn listed_and_requested_images_outlast_cleanup_and_a_pull_needs_no_agent() {
             "ECS_IMAGE_MINIMUM_CLEANUP_AGE=1s",
         ],
     );
+    host.ecs.await_connections(1);
     // Cleanup takes the least recently used image first.
     for image in [&listed, &requested, &other] {
         let task = Task::new("job").container(Container::new("app", "true").image(image));

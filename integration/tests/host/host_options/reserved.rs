@@ -53,7 +53,7 @@ fn assert_capped(builder: Builder) {
     assert_eq!(host.ecs.stop(&large)["app"].exit_code, Some(0));
     await_no_condition(&host, "reserved-not-enforced");
     assert_eq!(limits(&host), [Some(48), Some(50_000)]);
-    assert_says(&host, "ecsd status", 0, &["Tasks capped at 512 CPU units, 48 MiB"]);
+    assert_says(&host, "ecsd status", 0, &["Tasks capped at: 512 CPU units, 48 MiB"]);
     assert_eq!(series(&host, "ecsd_task_cap_memory_bytes"), f64::from(48 << 20));
     assert!(is_running(&host, &small, "app"));
 

@@ -168,7 +168,7 @@ fn a_drain_that_is_or_may_be_somebody_elses_is_never_undone() {
 #[test]
 fn in_report_mode_nothing_is_changed() {
     let host = start("report");
-    assert_says(&host, "ecsd status", 0, &["Self-healing report"]);
+    assert_says(&host, "ecsd status", 0, &["Self-healing: report"]);
     host.sh("systemctl stop docker docker.socket");
     await_condition(
         &host,

@@ -147,7 +147,7 @@ fn a_pre_stop_command_that_fails_or_hangs_is_recorded_and_the_container_stops_no
             with(r#"["sh", "-c", "exit $#", "sh", "one argument; true"]"#, 3600),
             "exited with code 1",
         ),
-        (with(r#"["/no/such/program"]"#, 3600), "exited with code 12"),
+        (with(r#"["/no/such/program"]"#, 3600), "failed: "),
         (with("sleep 1000", 4), "did not finish within 4s"),
         (with("kill 1; sleep 1000", 3600), "ended with the container"),
     ];
