@@ -109,6 +109,10 @@ fn container(container: &ContainerSummary, last_lines: &LastLines) -> Table {
     let driver = container.logs.as_ref().map(|logs| logs.driver.clone());
     table.field("Logs", logs::cloud_watch_stream(container).or(driver));
     table.field("Label", container.labels.iter().map(label));
+    table.field(
+        "Ignored label",
+        container.label_error.iter().map(|it| Style::Warn.cell(format!("it {it}"))),
+    );
     let status = [
         Some(container.status.clone()),
         container.exit_code.map(|code| format!("exit code {code}")),

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use crate::domain::util::{Backoff, error_chain};
 use crate::features::HostPuller;
-use crate::health::{ConditionHandle, Outcomes};
+use crate::health::{Condition, ConditionHandle, HealthReceiver, Outcomes};
 use crate::state::Latch;
 
 /// Docker downloads three layers at a time, whatever the number of pulls.
@@ -26,6 +26,7 @@ pub struct PrePull {
     pub scope: Scope,
     pub puller: HostPuller,
     pub incomplete: ConditionHandle,
+    pub health: HealthReceiver,
     pub outcomes: Outcomes,
     /// Set once each image has had one attempt.
     pub was_tried: Latch,
@@ -33,21 +34,30 @@ pub struct PrePull {
 
 impl PrePull {
     pub async fn run(mut self) {
-        let mut backoff = RETRY_BACKOFF;
+        let (mut backoff, mut given_up) = (RETRY_BACKOFF, Vec::new());
         self.incomplete.set("Pre-pulling images");
         loop {
             let pulls =
                 stream::iter(std::mem::take(&mut self.images)).map(|image| self.pull(image));
-            let results: Vec<_> = pulls.buffered(CONCURRENT_PULLS).collect().await;
-            let (failed, errors): (_, Vec<_>) = results.into_iter().filter_map(Result::err).unzip();
-            self.images = failed;
-            let message = format!("Cannot pre-pull {}", errors.join("; "));
-            self.incomplete.show((!errors.is_empty()).then_some(message));
+            let results: Vec<_> = pulls.buffer_unordered(CONCURRENT_PULLS).collect().await;
+            let (failed, errors): (Vec<_>, Vec<_>) =
+                results.into_iter().filter_map(Result::err).unzip();
+            // An image that does not fit would fill the disk at each attempt.
+            let may_fit = |(_, error): &(String, &String)| !is_out_of_space(error);
+            self.images =
+                failed.into_iter().zip(&errors).filter(may_fit).map(|(image, _)| image).collect();
+            let all = [&given_up[..], &errors].concat();
+            self.incomplete
+                .show((!all.is_empty()).then(|| format!("Cannot pre-pull {}", all.join("; "))));
+            given_up.extend(errors.into_iter().filter(|error| is_out_of_space(error)));
             self.was_tried.set();
             if self.images.is_empty() {
                 return;
             }
             sleep(backoff.next_delay()).await;
+            self.health
+                .until(|it| !it.has(Condition::DiskLow) && !it.has(Condition::DiskFull))
+                .await;
         }
     }
 
@@ -66,4 +76,9 @@ impl PrePull {
         self.outcomes.count("succeeded");
         Ok(())
     }
+}
+
+/// Docker has no code for this, and passes on the kernel's message.
+fn is_out_of_space(error: &str) -> bool {
+    error.contains("no space left on device")
 }

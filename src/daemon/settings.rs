@@ -77,17 +77,15 @@ fn warn(problem: &ConfigProblem) {
 
 /// Finds a setting that parses, but cannot work on this host.
 fn check_against_host(config: &Config, sources: &Sources) -> Option<ConfigProblem> {
-    let (aws, reserved, total) =
-        (&config.aws, config.instance.reserved_memory_mib, machine::memory_mib());
-    if u64::from(reserved) > total {
-        let text = format!(
-            "ECS_RESERVED_MEMORY is {reserved} MiB, but the host has only {total} MiB; lower it"
-        );
-        return Some(ConfigProblem::new(
-            Severity::Fatal,
-            &sources.origin_of("ECS_RESERVED_MEMORY"),
-            text,
-        ));
+    let (aws, instance) = (&config.aws, &config.instance);
+    for (key, reserved, total, unit) in [
+        ("ECS_RESERVED_MEMORY", instance.reserved_memory_mib, machine::memory_mib(), "MiB"),
+        ("ECSD_RESERVED_CPU", instance.reserved_cpu_units, machine::cpu_units(), "CPU units"),
+    ] {
+        if u64::from(reserved) > total {
+            let text = format!("{key} is {reserved} {unit}, but the host has only {total} {unit}; lower it");
+            return Some(ConfigProblem::new(Severity::Fatal, &sources.origin_of(key), text));
+        }
     }
     let has_region =
         aws.imds_endpoint.is_some() || aws.region.is_some() || aws.fallback_region.is_some();

@@ -7,6 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::config::{HealingMode, SelfHealing};
 
+/// A fault that nobody has seen for this long, as while the agent was stopped, may have ended meanwhile.
+const MAX_UNOBSERVED: Duration = Duration::from_mins(2);
+/// For this long, a drain is taken to be the result of our own request whose reply was lost.
+const MAX_UNCONFIRMED: Duration = Duration::from_mins(2);
+
 /// An event that EC2 has scheduled for the instance.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Maintenance {
@@ -65,6 +70,9 @@ pub struct Healing {
     /// This host's share of the longest random delay, in thousandths.
     jitter_permille: u16,
     fault_since: Option<Timestamp>,
+    fault_seen_at: Option<Timestamp>,
+    /// Saved before the request is sent.
+    pub drain_requested_at: Option<Timestamp>,
     recovered_since: Option<Timestamp>,
 }
 
@@ -80,7 +88,11 @@ impl Healing {
         inputs: &Inputs,
         now: Timestamp,
     ) -> Option<Action> {
+        if self.fault_seen_at.is_some_and(|at| later(at, MAX_UNOBSERVED) < now) {
+            (self.fault_since, self.recovered_since) = (None, None);
+        }
         if inputs.fault.is_some() || inputs.is_complete {
+            self.fault_seen_at = inputs.fault.map(|_| now);
             self.fault_since = inputs.fault.map(|_| self.fault_since.unwrap_or(now));
         }
         let due = self.drain_time(config, inputs).filter(|(at, _)| *at <= now).map(|(_, why)| why);
@@ -101,6 +113,8 @@ impl Healing {
             HealingStage::Drained { can_undo: true, .. } if has_recovered => {
                 return Some(Action::Undo);
             }
+            // Auto Scaling may remove the instance at any moment, so only an operator ends this.
+            HealingStage::SetUnhealthy { .. } if !inputs.is_overridden => {}
             _ if has_recovered => self.stage = HealingStage::Watching,
             // Tasks cannot stop while Docker hangs, so the wait for them is limited.
             HealingStage::Drained { at, .. }
@@ -113,6 +127,10 @@ impl Healing {
             _ => {}
         }
         None
+    }
+
+    pub fn has_just_requested_drain(&self, now: Timestamp) -> bool {
+        self.drain_requested_at.is_some_and(|at| now <= later(at, MAX_UNCONFIRMED))
     }
 
     /// When the instance is to be drained as things stand, and why.
@@ -196,6 +214,13 @@ mod tests {
             first_action(healing, CONFIG, &faulty(), 160..999),
             Some((220, Action::Drain(reason)))
         );
+    }
+
+    #[test]
+    fn a_fault_from_before_a_long_stop_of_the_agent_does_not_count() {
+        let healing = &mut healing(HealingStage::Watching);
+        assert_eq!(first_action(healing, CONFIG, &faulty(), 0..5), None);
+        assert_eq!(first_action(healing, CONFIG, &faulty(), 600..999).unwrap().0, 710);
     }
 
     #[test]

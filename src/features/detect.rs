@@ -126,6 +126,8 @@ impl Features {
             list.delegates.task_cap = list.add(cgroup::ParentCap::new(host, cgroups.clone())).cap;
             list.add(cgroups);
         }
+        // A stop takes the features in reverse: first the delay, then Service Connect's drain, then this.
+        list.add(pre_stop::PreStop::new(host));
         match pause {
             Ok(pause) => list.add_networks(host, pause, awsvpc?).await?,
             Err(reason) => {
@@ -136,8 +138,6 @@ impl Features {
                 tracing::warn!("Continuing without shared namespaces and Service Connect: {cause}");
             }
         }
-        // A stop takes these in reverse: first the delay, then the command, then Service Connect's drain.
-        list.add(pre_stop::PreStop::new(host));
         list.add(stop_delay::StopDelay::new(host));
         Ok(list)
     }

@@ -68,7 +68,6 @@ impl DiskLimit {
             // Each log driver that writes to the disk, or caches there, uses this directory.
             logs.push(self.docker_root.join("containers").join(id));
         }
-        // A volume with a device is mounted below this directory, and so is not counted.
         let volumes =
             own_volumes(task).into_iter().map(|it| self.docker_root.join("volumes").join(it));
         let groups = [layers, volumes.collect(), logs];
@@ -79,12 +78,17 @@ impl DiskLimit {
 
 /// The names of the Docker volumes that are removed with the task, including those that images declare.
 fn own_volumes(task: &Task) -> BTreeSet<&str> {
-    let is_shared = |name: &str| {
-        let mut sources = task.spec.volumes.values();
-        sources.any(|it| matches!(it, VolumeSource::Shared { volume, .. } if volume.name == name))
-    };
+    // A volume with a device holds a directory or a file system that the task has not made.
+    let foreign = task.spec.volumes.values().filter_map(|source| match source {
+        VolumeSource::Scoped(volume) if !volume.options.contains_key("device") => None,
+        other => other.docker_name(),
+    });
+    let foreign: Vec<_> = foreign.collect();
     let mounts = task.containers.iter().flat_map(|it| &it.observed).flat_map(|seen| &seen.mounts);
-    mounts.filter_map(|mount| mount.volume.as_deref()).filter(|name| !is_shared(name)).collect()
+    mounts
+        .filter_map(|mount| mount.volume.as_deref())
+        .filter(|name| !foreign.contains(name))
+        .collect()
 }
 
 /// The space that each group of directories takes. `du` counts blocks and hard links once, follows no

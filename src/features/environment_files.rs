@@ -11,7 +11,7 @@ use super::preparation::prefetched;
 use super::reason::{no_execution_role, prefixed};
 use super::{Capability, Feature, FeatureError};
 use crate::domain::config;
-use crate::domain::task::{ContainerRequest, Task, TaskSpec};
+use crate::domain::task::{ContainerRequest, Step, Task, TaskSpec};
 use crate::domain::util::Secret;
 use crate::platform::aws::S3Object;
 
@@ -100,6 +100,10 @@ fn parse(bytes: &[u8]) -> Result<Variables, ContentError> {
 impl Feature for EnvironmentFiles {
     fn capabilities(&self) -> Vec<Capability> {
         vec![Capability::new("env-files.s3")]
+    }
+
+    fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
+        !step.gets_image() && !spec.containers[index].features.environment_files.is_empty()
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::{Capability, FeatureRoute, TaskHandle};
-use crate::domain::task::{ContainerRequest, RequiredCapability, Task};
+use crate::domain::task::{ContainerRequest, RequiredCapability, Step, Task, TaskSpec};
 
 pub type FeatureError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -37,7 +37,12 @@ pub trait Feature: Send + Sync {
     /// Background work for the whole host. It starts once the saved tasks are loaded.
     async fn run(&self) {}
 
-    /// Runs before any container of the task is created or started, once in each run of the agent.
+    /// Whether this step of a container must wait for `prepare`. Pause containers and images seldom need to.
+    fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
+        !step.gets_image() && !spec.containers[index].kind.is_internal()
+    }
+
+    /// Runs once for a task in each run of the agent, side by side with that of the other features.
     ///
     /// It may still be running at `after_containers_stop`, so mounts belong in the next two hooks.
     /// If it fails for a live task, it is repeated before each of those two, and must succeed then.

@@ -66,6 +66,7 @@ pub use gmsa::saved_leases as saved_kerberos_leases;
 pub use handle::TaskHandle;
 pub use hooks::{Feature, FeatureError, TaskFailure};
 pub use mounts::has_mount;
+pub use preparation::Preparing;
 pub use reason::{is_bus_outage, stop_reason};
 pub use registries::HostPuller;
 pub use routes::{FeatureRoute, FeatureRoutes, RouteLimit, RouteMatch, RouteRequest};
@@ -81,7 +82,7 @@ type Hook<'a> = BoxFuture<'a, Result<(), FeatureError>>;
 #[error("the task requires {0}, which is not available on this host")]
 pub struct Unsupported(String);
 
-/// Setup hooks run in list order, and teardown hooks in reverse.
+/// A container's setup hooks run in list order, and teardown hooks in reverse.
 #[derive(Default)]
 pub struct Features {
     list: Vec<Arc<dyn Feature>>,
@@ -140,6 +141,10 @@ impl Features {
     ) -> Result<(), FeatureError> {
         // A feature may have been turned off since the task was accepted.
         self.check(&task.spec)?;
+        // Only a task that another agent has accepted can have such a label.
+        if let Some(error) = &task.spec.containers[index].extensions().error {
+            return Err(format!("it {error}").into());
+        }
         let configure_container = async {
             for feature in &self.list {
                 feature.configure_container(task, index, request).await?;
@@ -150,11 +155,13 @@ impl Features {
     }
 
     pub async fn before_start(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
-        self.unless_stopping(
-            task,
-            self.run_setup_hooks(|feature| feature.before_start(task, index)),
-        )
-        .await
+        let before_start = async {
+            for feature in &self.list {
+                feature.before_start(task, index).await?;
+            }
+            Ok(())
+        };
+        self.unless_stopping(task, before_start).await
     }
 
     /// Runs `hooks`, but cancels them if the task begins to stop: they may be blocked on a disk or a server.
@@ -228,16 +235,6 @@ impl Features {
         // An unmount may have failed, or a fetch may have been in progress when the task stopped.
         self.run_teardown_hooks(|feature| feature.after_containers_stop(task)).await?;
         self.run_teardown_hooks(|feature| feature.clean_up(task)).await
-    }
-
-    async fn run_setup_hooks<'a>(
-        &'a self,
-        hook: impl Fn(&'a dyn Feature) -> Hook<'a>,
-    ) -> Result<(), FeatureError> {
-        for feature in &self.list {
-            hook(feature.as_ref()).await?;
-        }
-        Ok(())
     }
 
     /// Runs the hook of every feature, even if one fails.

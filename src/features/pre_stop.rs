@@ -17,6 +17,7 @@ use crate::platform::linux::run_files::RunDirectory;
 /// Under `/run`, since a stop must not wait for the disk. No container outlives a reboot either.
 const RUNS: RunDirectory = RunDirectory("pre-stop");
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const OUTAGE_RETRY_DELAY: Duration = Duration::from_secs(1);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Saved before the command starts. Docker starts an exec only once, so no restart can repeat it.
@@ -25,6 +26,14 @@ struct Run {
     /// `None` once the outcome has been recorded.
     exec_id: Option<String>,
     deadline: Timestamp,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum CommandError {
+    #[error(transparent)]
+    Docker(#[from] DockerError),
+    #[error("it was not started, since /run cannot record that, and it must not run twice")]
+    Unsaved,
 }
 
 pub struct PreStop {
@@ -42,22 +51,38 @@ impl PreStop {
         }
     }
 
-    /// Returns the command's exit code. `exec_id` is from an earlier run of the agent.
+    /// Returns the command's exit code. With live restore, a container outlasts a restart of Docker.
     async fn run(
         &self,
-        (task, index): (&Task, usize),
+        task: &Task,
+        index: usize,
         command: &[String],
-        Run { exec_id, deadline }: Run,
-    ) -> Result<i64, DockerError> {
-        let id = match exec_id {
-            Some(id) => id,
-            None => {
-                let container = task.containers[index].docker_ref();
-                let id = self.docker.create_exec(container, None, command.into()).await?;
-                RUNS.write(&file_name(task, index), &Run { exec_id: Some(id.clone()), deadline });
-                id
+        deadline: Timestamp,
+    ) -> Result<i64, CommandError> {
+        loop {
+            match self.attempt(task, index, command, deadline).await {
+                Err(CommandError::Docker(error)) if error.is_outage() => {
+                    sleep(OUTAGE_RETRY_DELAY).await
+                }
+                result => return result,
             }
-        };
+        }
+    }
+
+    async fn attempt(
+        &self,
+        task: &Task,
+        index: usize,
+        command: &[String],
+        deadline: Timestamp,
+    ) -> Result<i64, CommandError> {
+        let saved_id = || RUNS.read::<Run>(&file_name(task, index))?.exec_id;
+        if saved_id().is_none() {
+            let container = task.containers[index].docker_ref();
+            let exec_id = Some(self.docker.create_exec(container, None, command.into()).await?);
+            RUNS.write(&file_name(task, index), &Run { exec_id, deadline });
+        }
+        let id = saved_id().ok_or(CommandError::Unsaved)?;
         if self.docker.exec_state(&id).await? == ExecState::Created {
             self.docker.start_exec(&id).await?;
         }
@@ -99,21 +124,22 @@ impl Feature for PreStop {
         let spec = &task.spec.containers[index];
         let Some(command) = &spec.extensions().pre_stop else { return Ok(()) };
         let timeout = spec.stop_timeout.unwrap_or(self.default_timeout);
-        let run = match RUNS.read::<Run>(&file_name(task, index)) {
+        let deadline = match RUNS.read::<Run>(&file_name(task, index)) {
             Some(Run { exec_id: None, .. }) => return Ok(()),
-            Some(begun) => begun,
+            Some(begun) => begun.deadline,
+            // An earlier release may have sent the signal.
+            None if task.containers[index].kill_at.is_some() => return Ok(()),
             None if self.has_exited(task, index).await => return Ok(()),
             None => {
                 handle.add_event(index, EventKind::Progress, "runs its pre-stop command");
-                Run { exec_id: None, deadline: wall_clock::deadline(Timestamp::now(), timeout) }
+                wall_clock::deadline(Timestamp::now(), timeout)
             }
         };
-        let deadline = run.deadline;
         handle.explain_wait(index, format!("{} has until {deadline:.0}", Label::PreStop));
         // After a long outage of the agent, the command may have finished in time.
         let last_look = wall_clock::deadline(Timestamp::now(), Duration::from_secs(1));
         let result = tokio::select! {
-            result = self.run((task, index), command, run) => Some(result),
+            result = self.run(task, index, command, deadline) => Some(result),
             () = wall_clock::sleep_until(deadline.max(last_look)) => None,
         };
         RUNS.write(&file_name(task, index), &Run { exec_id: None, deadline });
@@ -122,7 +148,9 @@ impl Feature for PreStop {
             Some(Ok(0)) => ("succeeded", "succeeded".into()),
             None => ("timed-out", format!("did not finish within {timeout:?}")),
             // A command such as `nginx -s quit` ends the container, and is killed with it.
-            Some(Ok(137) | Err(DockerError::Refused { status: 404 | 409, .. })) if self.is_exiting(task, index).await => {
+            Some(
+                Ok(137) | Err(CommandError::Docker(DockerError::Refused { status: 404 | 409, .. })),
+            ) if self.is_exiting(task, index).await => {
                 ("succeeded", "ended with the container".into())
             }
             Some(Ok(code)) => ("failed", format!("exited with code {code}")),

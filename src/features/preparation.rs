@@ -1,11 +1,14 @@
 //! Runs the `prepare` hooks, and retries those that failed for a live task.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, MutexGuard};
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
 use super::reason::is_bus_outage;
 use super::{FeatureError, Features, TaskFailure, warn};
-use crate::domain::task::{Task, TaskArn};
+use crate::domain::task::{Step, Task, TaskArn, TaskSpec};
 
 /// For each live task, the positions of the features whose `prepare` has yet to succeed.
 #[derive(Default)]
@@ -21,22 +24,50 @@ impl Unprepared {
     }
 }
 
+/// The features whose `prepare` has yet to finish for a task, by their positions.
+#[derive(Debug, Clone)]
+pub struct Preparing(BTreeSet<usize>);
+
 impl Features {
-    /// A live task keeps running after a failure, so every feature's hook is run for it.
-    pub async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {
-        if !task.is_live() {
-            return self.run_setup_hooks(|feature| feature.prepare(task)).await;
-        }
-        let (mut failed, mut errors) = (BTreeSet::new(), Vec::new());
-        for (position, feature) in self.list.iter().enumerate() {
-            if let Err(error) = feature.prepare(task).await {
-                failed.insert(position);
-                errors.push(error);
+    /// Runs all hooks side by side, and each to its end, so that none is cancelled halfway. `report` is
+    /// called as they finish, until one fails.
+    pub async fn prepare(
+        &self,
+        task: &Task,
+        report: impl Fn(Preparing),
+    ) -> Result<(), FeatureError> {
+        let mut pending = BTreeSet::from_iter(0..self.list.len());
+        let hooks =
+            pending.iter().map(|&it| self.list[it].prepare(task).map(move |result| (it, result)));
+        // Most hooks have nothing to do, and finish in the first batch.
+        let mut batches = FuturesUnordered::from_iter(hooks).ready_chunks(self.list.len().max(1));
+        let mut errors = BTreeMap::new();
+        while let Some(batch) = batches.next().await {
+            for (position, result) in batch {
+                pending.remove(&position);
+                errors.extend(result.err().map(|error| (position, error)));
+            }
+            // A live task keeps running after a failure, and its next start must know of that.
+            if errors.is_empty() && !pending.is_empty() && !task.is_live() {
+                report(Preparing(pending.clone()));
             }
         }
-        self.unprepared.lock().insert(task.spec.arn.clone(), failed);
+        if task.is_live() {
+            self.unprepared.lock().insert(task.spec.arn.clone(), errors.keys().copied().collect());
+        }
         // Prefer a D-Bus outage to other errors, since the engine retries after one.
-        errors.into_iter().min_by_key(|error| !is_bus_outage(error)).map_or(Ok(()), Err)
+        errors.into_values().min_by_key(|error| !is_bus_outage(error)).map_or(Ok(()), Err)
+    }
+
+    /// Whether a container's step needs none of the features that are still preparing.
+    pub fn is_prepared_for(
+        &self,
+        preparing: &Preparing,
+        spec: &TaskSpec,
+        index: usize,
+        step: Step,
+    ) -> bool {
+        !preparing.0.iter().any(|&position| self.list[position].must_prepare_for(spec, index, step))
     }
 
     /// Retries the hooks that failed. No container is created or started until they have succeeded.

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, wall_clock};
-use crate::domain::task::{EventKind, Label, Status, Task};
+use crate::domain::task::{EventKind, Label, Task};
 use crate::health::{Condition, HealthReceiver, Outcomes};
 use crate::platform::aws::Imds;
 use crate::platform::docker::Docker;
@@ -64,16 +64,6 @@ impl StopDelay {
     }
 }
 
-/// A container's delay, and the container that sets it. One without the label waits for the longest in its
-/// task, since it may be serving the labelled container.
-fn delay_of(task: &Task, index: usize) -> Option<(Duration, usize)> {
-    let own_delay = |index: usize| {
-        task.containers[index].running_since()?;
-        Some((task.spec.containers[index].extensions().stop_delay?, index))
-    };
-    own_delay(index).or_else(|| task.spec.known_to_ecs().filter_map(own_delay).max())
-}
-
 #[async_trait]
 impl Feature for StopDelay {
     fn capabilities(&self) -> Vec<Capability> {
@@ -86,13 +76,10 @@ impl Feature for StopDelay {
         index: usize,
         handle: &TaskHandle,
     ) -> Result<(), FeatureError> {
-        // Nothing is routed to a task before it is RUNNING, and only a stop by ECS is deregistered early.
-        let began = task.stop_by_ecs_began_at().filter(|_| task.status == Status::Running);
-        let Some((began, (delay, labelled))) = began.zip(delay_of(task, index)) else {
-            return Ok(());
-        };
+        let delay = task.stop_by_ecs_began_at().zip(task.stop_delay_of(index));
+        let Some((began, (delay, labelled))) = delay else { return Ok(()) };
         let deadline = wall_clock::deadline(began, delay);
-        if deadline <= Timestamp::now() {
+        if deadline <= Timestamp::now() || task.containers[index].kill_at.is_some() {
             return Ok(());
         }
         let why = format!("{} ends at {deadline:.0}", Label::StopDelay);

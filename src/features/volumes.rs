@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::reason::{not_initialized, prefixed};
 use super::{Capability, Feature, FeatureError};
 use crate::domain::config::Config;
-use crate::domain::task::{DockerVolume, Task, TaskArn, VolumeSource};
+use crate::domain::task::{DockerVolume, Step, Task, TaskArn, TaskSpec, VolumeSource};
 use crate::platform::docker::{Docker, DockerError};
 
 #[derive(Debug, thiserror::Error)]
@@ -89,6 +89,10 @@ impl Feature for Volumes {
             .chain(["local"]);
         let names: BTreeSet<_> = names.map(|name| name.replace(':', ".")).collect();
         names.into_iter().map(|name| Capability::new(format!("docker-plugin.{name}"))).collect()
+    }
+
+    fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
+        !step.gets_image() && spec.volumes_of(index).next().is_some()
     }
 
     async fn prepare(&self, Task { spec, .. }: &Task) -> Result<(), FeatureError> {

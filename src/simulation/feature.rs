@@ -8,7 +8,7 @@ use super::agent::SimBackend;
 use super::containers::Slot;
 use super::scenario::Poison;
 use super::world::World;
-use crate::domain::task::{ContainerRequest, RequiredCapability, Task};
+use crate::domain::task::{ContainerRequest, RequiredCapability, Step, Task, TaskSpec};
 use crate::features::{Feature, FeatureError, TaskHandle};
 
 #[derive(Debug, Default, PartialEq)]
@@ -64,6 +64,10 @@ impl Feature for SimBackend {
             self.world().abort();
         }
         true
+    }
+
+    fn must_prepare_for(&self, _: &TaskSpec, _: usize, step: Step) -> bool {
+        !step.gets_image()
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {

@@ -55,6 +55,7 @@ pub struct Builder {
     /// AWS hostnames, each with its loopback address.
     aws_names: BTreeMap<String, IpAddr>,
     has_own_disk: bool,
+    installer: Option<String>,
     has_aws_cli: bool,
     /// Debian packages to unpack, separated by commas.
     packages: Option<&'static str>,
@@ -74,6 +75,7 @@ impl Builder {
             simulator_name: "127.0.0.1",
             aws_names: BTreeMap::new(),
             has_own_disk: false,
+            installer: None,
             has_aws_cli: false,
             packages: None,
             preparations: Vec::new(),
@@ -151,6 +153,12 @@ impl Builder {
         self
     }
 
+    /// Like `ECSD_LAB_INSTALL`, for this host alone.
+    pub fn installer(mut self, command: &str) -> Builder {
+        self.installer = Some(command.into());
+        self
+    }
+
     /// Installs the AWS CLI. As `aws`, it calls the simulator with the operator's keys.
     pub fn aws_cli(mut self) -> Builder {
         self.has_aws_cli = true;
@@ -197,7 +205,7 @@ impl Builder {
             prepare(&ecs);
         }
 
-        let mut machine = Machine::create();
+        let mut machine = Machine::create(self.installer.take());
         add_system_files(&machine, &ecs);
         machine.add_file("/etc/hosts", &self.hosts_file());
         self.add_cloud_init(&machine);

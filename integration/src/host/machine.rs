@@ -19,6 +19,8 @@ const SCRIPT: &str = "machine.sh";
 
 pub struct Machine {
     dir: PathBuf,
+    /// The command that installs another agent than ours.
+    installer: Option<String>,
     power: Option<Power>,
     /// Closed only once the host is dead, so that its device nodes never refer to another host's device.
     devices: Mutex<Vec<File>>,
@@ -33,7 +35,7 @@ struct Power {
 }
 
 impl Machine {
-    pub fn create() -> Machine {
+    pub fn create(installer: Option<String>) -> Machine {
         let hosts = rootfs::lab_dir().join("hosts");
         fs::create_dir_all(&hosts).expect("create the directory of hosts");
         let _sweeping = rootfs::lock(&hosts);
@@ -42,7 +44,13 @@ impl Machine {
         let dir = hosts.join(&uuid::Uuid::new_v4().simple().to_string()[..12]);
         fs::create_dir_all(dir.join("files")).expect("create the host's directory");
         fs::write(dir.join(SCRIPT), include_str!("machine.sh")).expect("write the host's script");
-        Machine { _lock: rootfs::lock(&dir), dir, power: None, devices: Mutex::default() }
+        Machine {
+            _lock: rootfs::lock(&dir),
+            dir,
+            installer,
+            power: None,
+            devices: Mutex::default(),
+        }
     }
 
     /// Lays a file over the root file system at first boot. A script is made executable.
@@ -92,6 +100,7 @@ impl Machine {
         command
             .env("ROOTFS", rootfs::get())
             .envs(agent_files())
+            .envs(self.installer.iter().map(|command| ("ECSD_LAB_INSTALL", command)))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(File::create(&console).expect("create the console file"));

@@ -12,6 +12,8 @@ pub enum Fault {
     Deny,
     /// Hold the request until the fault is lifted, then serve it.
     Stall,
+    /// Serve the request after this long.
+    Delay(std::time::Duration),
     /// Close the connection without an answer.
     HangUp,
 }

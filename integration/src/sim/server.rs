@@ -303,6 +303,10 @@ impl Exchange {
             Some(Fault::Throttle) => Err(service.throttled()),
             Some(Fault::Deny) => Err(service.denied()),
             Some(Fault::HangUp) => Err(Refusal::HangUp),
+            Some(Fault::Delay(delay)) => {
+                tokio::time::sleep(delay).await;
+                Ok(())
+            }
             Some(Fault::Stall) => {
                 while self.shared.lock().faults.is_stalling(name) {
                     tokio::time::sleep(Duration::from_millis(20)).await;

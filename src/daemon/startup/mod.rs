@@ -8,6 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -16,6 +17,7 @@ use super::settings::Settings;
 use super::{Daemon, Fatal, docker, identity_check, takeover};
 use crate::domain::config::{Config, DockerHost};
 use crate::domain::identity::{Attributes, Identity, Placement};
+use crate::domain::util::error_chain;
 use crate::features::stats::Stats;
 use crate::features::{FeatureContext, Features};
 use crate::health::{Condition, ConditionHandle, HostOptions, Outage};
@@ -140,7 +142,13 @@ impl Startup<'_> {
             metrics: &daemon.metrics.options,
             gpu_report: &daemon.gpu_report,
         };
-        let features = self.waiting_for("Docker").retry(|| Features::detect(&host)).await?;
+        // Docker's probe has not started yet, and self-healing must see a Docker that hangs only here.
+        let unresponsive = daemon.conditions.handle(Condition::DockerUnresponsive);
+        let detect = || {
+            Features::detect(&host).inspect_err(|error| _ = unresponsive.set(error_chain(error)))
+        };
+        let features = self.waiting_for("Docker").retry(detect).await?;
+        unresponsive.clear();
         let _ = daemon.options.set(HostOptions::new(config, features.task_cap()));
         features.add_routes_to(&daemon.feature_routes);
         Ok(Clients { imds, aws, ecs, docker, features: features.into() })

@@ -46,6 +46,7 @@ impl Startup<'_> {
             scope,
             puller: HostPuller::new(config, docker, aws.clone()),
             incomplete: self.daemon.conditions.handle(Condition::PrepullIncomplete),
+            health: self.daemon.conditions.subscribe(),
             outcomes: self.daemon.metrics.options.prepulls.clone(),
             was_tried: was_tried.clone(),
         };

@@ -130,14 +130,30 @@ fn period(text: &str) -> Result<Duration, String> {
 /// A shell command may also start with `[`, as in `[ -f /pid ] && ...` or `[ "$A" ] && ...`.
 fn command(text: &str) -> Result<Vec<String>, String> {
     const ADVICE: &str = r#"write a shell command, or a JSON array such as ["nginx","-s","quit"]"#;
-    let is_shell_test =
-        |rest: &str| rest.starts_with([' ', '[']) && rest.contains(" ]") && !rest.contains("\",");
-    match (serde_json::from_str::<Vec<String>>(text), text.strip_prefix('[')) {
-        (Ok(words), _) if words.first().is_some_and(|program| !program.is_empty()) => Ok(words),
-        (Ok(_), _) => Err(ADVICE.into()),
-        (Err(_), Some(rest)) if !is_shell_test(rest) => Err(ADVICE.into()),
-        (Err(_), _) if text.is_empty() => Err(ADVICE.into()),
-        (Err(_), _) => Ok(["/bin/sh", "-c", text].map(str::to_owned).into()),
+    let is_shell_test = |rest: &str| {
+        let test = rest.split_once(" ]").map(|(test, _)| test);
+        rest.starts_with([' ', '['])
+            && test.is_some_and(|it| !it.contains("\",") && !it.contains("',"))
+    };
+    let in_shell = |script: &str| ["/bin/sh", "-c", script].map(str::to_owned).into();
+    let words: Vec<String> = match serde_json::from_str::<Vec<String>>(text) {
+        // The two forms of a health check's command.
+        Ok(words) => match &words[..] {
+            [form, script @ ..] if form == "CMD-SHELL" => in_shell(&script.join(" ")),
+            [form, words @ ..] if form == "CMD" => words.into(),
+            _ => words,
+        },
+        Err(_)
+            if text.is_empty() || text.strip_prefix('[').is_some_and(|it| !is_shell_test(it)) =>
+        {
+            Vec::new()
+        }
+        Err(_) => in_shell(text),
+    };
+    if words.first().is_some_and(|program| !program.is_empty()) {
+        Ok(words)
+    } else {
+        Err(ADVICE.into())
     }
 }
 
@@ -220,10 +236,20 @@ mod tests {
     #[test]
     fn a_command_is_an_array_only_if_it_is_meant_as_one() {
         assert_eq!(command(r#"[ "a b", "$C" ]"#).unwrap(), ["a b", "$C"]);
-        for shell in ["nginx -s quit", "[ -f /pid ] && kill 1", r#"[ "$A" ] || b"#, "[[ a ]]"] {
+        assert_eq!(command(r#"["CMD", "a", "b"]"#).unwrap(), ["a", "b"]);
+        assert_eq!(command(r#"["CMD-SHELL", "a b"]"#), command("a b"));
+        for shell in [
+            r#"[ -f /p ] && curl -d '{"a":"b","c":1}'"#,
+            "nginx -s quit",
+            "[ -f /pid ] && kill 1",
+            r#"[ "$A" ] || b"#,
+            "[[ a ]]",
+        ] {
             assert_eq!(command(shell).unwrap(), ["/bin/sh", "-c", shell]);
         }
-        for broken in ["", "[]", r#"["a", 1]"#, "['a','b']", r#"["a""#, r#"[ "a", b ]"#] {
+        for broken in
+            ["", "[]", r#"["a", 1]"#, "['a','b']", "[ 'a', 'b' ]", r#"["a""#, r#"[ "a", b ]"#]
+        {
             assert!(command(broken).is_err(), "{broken}");
         }
     }

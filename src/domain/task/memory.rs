@@ -57,7 +57,7 @@ impl Container {
         };
         let is_recent =
             |at: Timestamp| at.checked_add(OOM_EXIT_WINDOW).is_ok_and(|it| it >= finished_at);
-        match (self.stop_asked_at.filter(|&asked| asked <= finished_at), self.oom_at) {
+        match (self.signalled_at().filter(|&asked| asked <= finished_at), self.oom_at) {
             _ if code == 0 => false,
             (Some(asked), oom_at) => {
                 code == EXIT_SIGKILL && oom_at.is_some_and(|at| at >= asked && is_recent(at))

@@ -28,6 +28,7 @@ mod service_connect;
 mod spec;
 mod state;
 mod stop_cause;
+mod stop_delay;
 mod summary;
 #[cfg(test)]
 pub mod tests;
@@ -67,7 +68,7 @@ pub use spec::{
     ContainerKind, ContainerSpec, LogDestination, ProxyConfiguration, RequiredCapability, TaskSpec,
 };
 pub use state::{
-    AgentStatus, Container, Failure, FailureKind, LabelStatus, Status, Task, TaskStage,
+    AgentStatus, Container, Failure, FailureKind, HeldSignal, LabelStatus, Status, Task, TaskStage,
 };
 pub use stop_cause::StopCode;
 pub use summary::{

@@ -124,6 +124,14 @@ pub struct AgentStatus {
     pub reason: String,
 }
 
+/// A stop signal that a feature has held back. The names are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HeldSignal {
+    Unsent,
+    SentAt(Timestamp),
+}
+
 /// What the feature behind a label is doing, for `ecsd explain`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LabelStatus {
@@ -214,6 +222,7 @@ pub struct Container {
     pub oom_kills: Option<u64>,
     /// When the agent first asked Docker to stop it.
     pub stop_asked_at: Option<Timestamp>,
+    pub held_signal: Option<HeldSignal>,
     /// When Docker will kill it, during a stop. Docker keeps to that even if the agent restarts.
     pub kill_at: Option<Timestamp>,
     /// Whether the network of a pause container is ready to be joined.
@@ -328,6 +337,7 @@ impl Container {
             oom_at: None,
             oom_kills: None,
             stop_asked_at: None,
+            held_signal: None,
             kill_at: None,
             digest_to_pull: None,
             was_pulled: false,
@@ -359,6 +369,15 @@ impl Container {
 
     pub(super) fn host_event(&self) -> Option<HostEvent> {
         self.observed.as_ref()?.host_event
+    }
+
+    /// When it was first sent its stop signal.
+    pub(super) fn signalled_at(&self) -> Option<Timestamp> {
+        match self.held_signal {
+            None => self.stop_asked_at,
+            Some(HeldSignal::Unsent) => None,
+            Some(HeldSignal::SentAt(at)) => Some(at),
+        }
     }
 
     pub fn running_since(&self) -> Option<Timestamp> {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Container, ContainerPhase, FailureKind, HealthStatus, HostEvent, Task};
@@ -63,21 +62,6 @@ impl StopCode {
 }
 
 impl Task {
-    /// When the agent began to carry out a stop that ECS has requested. `None` for any other stop.
-    pub fn stop_by_ecs_began_at(&self) -> Option<Timestamp> {
-        let code = self.stop_code.filter(|_| self.stop_reason.is_none());
-        let is_by_ecs = matches!(
-            code,
-            Some(StopCode::StoppedByEcs | StopCode::Unhealthy | StopCode::StopTimeout)
-        );
-        // A container that failed to start may have been stopped long before.
-        let kind = |container: &Container| container.failure.as_ref()?.kind();
-        let stopped_with_task = (self.containers.iter()).filter(|it| {
-            matches!(kind(it), None | Some(FailureKind::StopTimeout | FailureKind::OutOfMemory))
-        });
-        stopped_with_task.filter_map(|it| it.stop_asked_at).min().filter(|_| is_by_ecs)
-    }
-
     /// ECS replaces a service's task in that case, but does not tell the agent why.
     pub(super) fn unhealthy_essential_container(&self) -> Option<&str> {
         let is_unhealthy = |container: &Container| {
@@ -157,7 +141,7 @@ impl Task {
         };
         let timeout = self.spec.containers[index].stop_timeout.unwrap_or(default);
         // Docker takes whole seconds.
-        let waited = finished_at.duration_since(container.stop_asked_at?).as_secs();
+        let waited = finished_at.duration_since(container.signalled_at()?).as_secs();
         let was_interrupted =
             matches!(container.host_event(), Some(HostEvent::DockerRestart | HostEvent::Reboot));
         (!was_interrupted && u64::try_from(waited).ok()? >= timeout.as_secs()).then_some(timeout)

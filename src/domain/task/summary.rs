@@ -70,6 +70,8 @@ pub struct ContainerSummary {
     /// Its `x-ecsd.` labels.
     #[serde(default)]
     pub labels: Vec<LabelSummary>,
+    /// Why one of those has no effect. A task that another agent has started keeps running.
+    pub label_error: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -183,6 +185,12 @@ impl Task {
                 output: health.output.clone(),
             }),
             labels: self.label_summaries(index),
+            label_error: spec
+                .extensions()
+                .error
+                .as_ref()
+                .filter(|_| !self.stopping)
+                .map(ToString::to_string),
             out_of_memory: description
                 .map(|description| OutOfMemory { limit: container.oom_limit, description }),
         }

@@ -76,7 +76,7 @@ impl VolumeSource {
         }
     }
 
-    pub(super) fn docker_name(&self) -> Option<&str> {
+    pub fn docker_name(&self) -> Option<&str> {
         match self {
             Self::Scoped(volume) | Self::Shared { volume, .. } => Some(&volume.name),
             Self::Efs(volume) => Some(&volume.docker_name),

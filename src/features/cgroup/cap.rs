@@ -56,10 +56,13 @@ impl ParentCap {
             APPLIED.write(&TaskCap { cpu_units, ..old });
         }
         if memory_mib != old.memory_mib {
-            // The kernel would kill running tasks to get below the new limit.
+            // The kernel would kill running tasks to get below the new limit. The margin is for its own
+            // memory on their behalf.
             let used_mib = self.unreclaimable_bytes().await >> 20;
-            if let Some(cap) = memory_mib.filter(|&cap| used_mib >= cap) {
-                return Err(format!("they already use more than {cap} MiB of memory").into());
+            if let Some(cap) = memory_mib.filter(|&cap| used_mib >= cap * 9 / 10) {
+                return Err(
+                    format!("they already use {used_mib} of the {cap} MiB of memory").into()
+                );
             }
             self.set_memory_limit(memory_mib.map(|mib| mib << 20)).await?;
             APPLIED.write(&self.cap);

@@ -17,7 +17,7 @@ pub use self::cap::ParentCap;
 use super::reason::{CGROUP, prefixed};
 use super::{Capability, Feature, FeatureContext, FeatureError};
 use crate::domain::config::Cgroups;
-use crate::domain::task::{ContainerRequest, ContainerSpec, Task, TaskSpec};
+use crate::domain::task::{ContainerRequest, ContainerSpec, Step, Task, TaskSpec};
 use crate::platform::linux::{blocking, machine};
 use crate::platform::systemd::Manager;
 
@@ -201,6 +201,10 @@ fn make_parents(root: &Path) -> Result<(), CgroupError> {
 impl Feature for TaskCgroups {
     fn capabilities(&self) -> Vec<Capability> {
         ["task-cpu-mem-limit", "increased-task-cpu-limit"].map(Capability::new).into()
+    }
+
+    fn must_prepare_for(&self, _: &TaskSpec, _: usize, step: Step) -> bool {
+        !step.gets_image()
     }
 
     async fn prepare(&self, Task { spec, .. }: &Task) -> Result<(), FeatureError> {

@@ -23,7 +23,7 @@ pub use self::space::Space;
 use self::image_gc::ImageGc;
 use super::{Feature, FeatureContext, FeatureError};
 use crate::domain::config::{Cleanup, PullBehavior};
-use crate::domain::task::{ImageUse, Status, Task};
+use crate::domain::task::{ImageUse, Status, Step, Task, TaskSpec};
 use crate::domain::util::error_chain;
 use crate::health::{Condition, ConditionHandle, HealthReceiver, Outage};
 use crate::platform::logging::id;
@@ -207,6 +207,11 @@ fn show_unwritable(outage: &Mutex<Outage>, error: Option<&UnwritableError>) {
 impl Feature for Disk {
     async fn run(&self) {
         tokio::join!(self.watch(), self.free_space_when_low(), self.clean_up_periodically());
+    }
+
+    /// Nothing is pulled onto a full disk, and no image is looked up while it is being removed.
+    fn must_prepare_for(&self, _: &TaskSpec, _: usize, _: Step) -> bool {
+        true
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {

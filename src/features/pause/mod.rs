@@ -11,7 +11,9 @@ use tokio::sync::Mutex;
 
 use super::{Capability, Feature, FeatureError};
 use crate::domain::config::Config;
-use crate::domain::task::{ContainerRequest, PAUSE_IMAGE, RequiredCapability, Task};
+use crate::domain::task::{
+    ContainerRequest, PAUSE_IMAGE, RequiredCapability, Step, Task, TaskSpec,
+};
 use crate::platform::docker::{Docker, DockerError};
 use crate::platform::net::Namespace;
 
@@ -61,6 +63,10 @@ impl Feature for Pause {
 
     fn provides(&self, required: &RequiredCapability) -> bool {
         matches!(required, RequiredCapability::SharedNamespace(_))
+    }
+
+    fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
+        !step.gets_image() && spec.containers[index].kind.is_internal()
     }
 
     /// Between tasks nothing uses the image, so `docker system prune` removes it.

@@ -17,7 +17,7 @@ use super::preparation::prefetched;
 use super::reason::{no_execution_role, prefixed};
 use super::{Capability, Feature, FeatureError};
 use crate::domain::config::Logins;
-use crate::domain::task::{Registry, Status, Task, TaskSpec};
+use crate::domain::task::{Registry, Status, Step, Task, TaskSpec};
 use crate::domain::util::{Login, Secret};
 use crate::platform::aws::SecretVersion;
 
@@ -116,6 +116,11 @@ impl Feature for Registries {
             "private-registry-authentication.secretsmanager",
         ];
         names.into_iter().map(Capability::new).chain([Capability::legacy("ecr-auth")]).collect()
+    }
+
+    fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
+        step.gets_image()
+            && matches!(spec.containers[index].features.registry, Some(Registry::Private { .. }))
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {

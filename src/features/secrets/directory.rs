@@ -40,10 +40,17 @@ impl SecretDirectory {
     }
 
     pub fn create(&self) -> Result<(), FileError> {
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
-        let opened =
-            created.and_then(|()| fs::set_permissions(&self.0, Permissions::from_mode(0o755)));
-        opened.map_err(FileError::at(&self.0))
+        let create = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+            // Docker makes a missing bind source and its parents, open to all.
+            fs::set_permissions(ROOT, Permissions::from_mode(0o700))?;
+            fs::set_permissions(&self.0, Permissions::from_mode(0o755))
+        };
+        create().map_err(FileError::at(&self.0))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        fs::read_dir(&self.0).into_iter().flatten().next().is_none()
     }
 
     pub fn has(&self, name: &str) -> bool {

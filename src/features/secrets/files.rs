@@ -19,6 +19,8 @@ use crate::platform::docker::Docker;
 use crate::state::TaskRegistry;
 
 const MOUNT_POINT: &str = "/run/secrets";
+const SOURCES_LOST: &str =
+    "the sources of its secrets were lost with the agent's state, or in a hand-back";
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(1);
 /// How long a container's start waits for a refresh that is due.
 const REFRESH_AT_START_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,7 +48,7 @@ impl SecretFiles {
     async fn refresh(&self, task: &Task, index: usize) -> Result<Vec<String>, FeatureError> {
         let files = files_of(&task.spec, index);
         if files.is_empty() {
-            return Err("the task's definition was lost with the agent's state".into());
+            return Err(SOURCES_LOST.into());
         }
         let values = self.secrets.fetcher.fetch(&task.spec.arn, &files).await?;
         Ok(write_files(task, index, &values)?)
@@ -193,6 +195,11 @@ impl Feature for SecretFiles {
         }
         let directory = SecretDirectory::of(&task.spec.arn, index);
         directory.create()?;
+        let mut seen = task.containers[index].observed.iter();
+        let has_label = seen.any(|seen| seen.labels.contains_key(Label::SecretFiles.name()));
+        if has_label && files_of(&task.spec, index).is_empty() && directory.is_empty() {
+            return Err(SOURCES_LOST.into());
+        }
         let interval = task.spec.containers[index].extensions().secret_refresh;
         let is_due =
             |it| wall_clock::deadline(directory.state().fetched_at, it) <= Timestamp::now();

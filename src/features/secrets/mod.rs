@@ -15,7 +15,7 @@ pub use self::files::SecretFiles;
 use super::aws_client::{PerTaskCache, TaskAwsClient};
 use super::preparation::prefetched;
 use super::{Capability, Feature, FeatureError, firelens};
-use crate::domain::task::{ContainerRequest, SecretRef, Task, TaskSpec};
+use crate::domain::task::{ContainerRequest, SecretRef, Step, Task, TaskSpec};
 
 pub struct Secrets {
     fetcher: Fetcher,
@@ -71,6 +71,11 @@ impl Feature for Secrets {
                 .map(|used_as| Capability::new(format!("secrets.{store}.{used_as}")))
         };
         ["ssm", "asm"].into_iter().flat_map(uses).collect()
+    }
+
+    fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
+        let features = &spec.containers[index].features;
+        !step.gets_image() && (!features.secrets.is_empty() || features.log_router.is_some())
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {

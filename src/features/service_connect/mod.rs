@@ -201,6 +201,11 @@ impl Feature for ServiceConnect {
         self.relay.supervise().await
     }
 
+    /// The proxy's digest is known once its image is loaded.
+    fn must_prepare_for(&self, spec: &task::TaskSpec, index: usize, _: task::Step) -> bool {
+        spec.containers[index].kind == task::ContainerKind::Proxy
+    }
+
     async fn prepare(&self, Task { spec, .. }: &Task) -> Result<(), FeatureError> {
         if spec.service_connect.is_none() {
             return Ok(());
@@ -242,8 +247,14 @@ impl Feature for ServiceConnect {
         Ok(None)
     }
 
-    async fn before_stop(&self, task: &Task, _: usize, _: &TaskHandle) -> Result<(), FeatureError> {
-        if !task.stopping || running_proxy(task).is_none() {
+    async fn before_stop(
+        &self,
+        task: &Task,
+        index: usize,
+        _: &TaskHandle,
+    ) -> Result<(), FeatureError> {
+        if !task.stopping || running_proxy(task).is_none() || task.has_longer_stop_delay_than(index)
+        {
             return Ok(());
         }
         let arn = &task.spec.arn;

@@ -23,9 +23,12 @@ pub fn booted_at() -> Timestamp {
     Timestamp::from_second(seconds as i64).unwrap_or_default()
 }
 
+pub fn cpu_units() -> u64 {
+    u64::from(rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count())) * 1024
+}
+
 pub fn offered_cpu_units(config: &Config) -> u64 {
-    let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
-    (u64::from(cpus) * 1024).saturating_sub(config.instance.reserved_cpu_units.into())
+    cpu_units().saturating_sub(config.instance.reserved_cpu_units.into())
 }
 
 pub fn offered_memory_mib(config: &Config) -> u64 {

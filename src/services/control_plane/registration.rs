@@ -86,7 +86,7 @@ impl Registrar {
                 Ok(reply) => break reply,
                 // ECS limits the number of attributes, and the host must not be lost for these.
                 Err(AttemptError::Ecs(error))
-                    if is_permanent(&error)
+                    if may_be_about_attributes(&error)
                         && request.attributes.keys().any(|it| Capability::is_for_label(it)) =>
                 {
                     tracing::warn!(
@@ -246,4 +246,10 @@ async fn add_identity_document(imds: &Imds, request: &mut Registration) -> Resul
 fn is_permanent(error: &AwsError) -> bool {
     (error.is_invalid() || error.is("ClientException") || error.is("InactiveInstanceException"))
         && !error.is_unknown_cluster()
+}
+
+fn may_be_about_attributes(error: &AwsError) -> bool {
+    is_permanent(error)
+        || error.is("AttributeLimitExceededException")
+        || error.is("LimitExceededException")
 }

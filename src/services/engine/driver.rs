@@ -17,6 +17,7 @@ use crate::domain::task::{
     AdmissionResult, Event, EventKind, Outcome, Policy, Report, ReportedStatus, Role, Status, Step,
     StopCode, Task,
 };
+use crate::features::Preparing;
 use crate::health::Condition;
 use crate::state::store::{Change, Progress};
 
@@ -41,16 +42,21 @@ struct HeldStep {
 
 enum Done {
     Step(usize, Outcome),
-    Preparation(Result<(), String>, Duration),
+    /// `was_live` is of the task as it was when preparation began.
+    Preparation {
+        result: Result<(), String>,
+        took: Duration,
+        was_live: bool,
+    },
     OomKillCount(usize, Option<u64>),
     StopHooks,
     Cleanup,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum DriverState {
     Unprepared,
-    Preparing,
+    /// `None` until the first features have finished.
+    Preparing(Option<Preparing>),
     Prepared,
     CleaningUp,
 }
@@ -124,7 +130,9 @@ impl Driver {
                 Some(done) = self.work.join_next_with_id() => match done {
                     Ok((_, Done::Cleanup)) => return Exit::CleanedUp,
                     Ok((id, Done::Step(index, outcome))) => self.end_step(id, index, outcome),
-                    Ok((_, Done::Preparation(result, took))) => self.end_preparation(result, took),
+                    Ok((_, Done::Preparation { result, took, was_live })) => {
+                        self.end_preparation(result, took, was_live)
+                    }
                     Ok((_, Done::OomKillCount(index, count))) => {
                         self.task.record_oom_kill_count(index, count.unwrap_or(0))
                     }
@@ -155,6 +163,11 @@ impl Driver {
                 format!("InsufficientResourcesError: {why}"),
             ),
             TaskMessage::Feature(update) => self.task.record_feature_update(update),
+            TaskMessage::Preparing(features) => {
+                if let DriverState::Preparing(pending) = &mut self.stage {
+                    *pending = Some(features);
+                }
+            }
             TaskMessage::OomKill(kill) => {
                 self.task.record_oom_kill(&kill, self.context.kernel.now())
             }
@@ -173,7 +186,7 @@ impl Driver {
         let now = self.context.kernel.now();
         self.withdraw_held_steps();
         let reports = self.task.advance(self.policy, now);
-        let steps = self.task.plan(self.stage == DriverState::Prepared, self.policy, now);
+        let steps = self.plan_steps(now);
         let prepares = self.plan_preparation(now);
         let steps: Vec<_> = steps
             .into_iter()
@@ -190,7 +203,7 @@ impl Driver {
             journal::log(&self.task, event);
             self.context.metrics.count(&self.task, event);
         }
-        if self.stage != DriverState::CleaningUp {
+        if !matches!(self.stage, DriverState::CleaningUp) {
             self.context.registry.publish(&self.task);
             self.save(reports, events, now).await;
         }
@@ -219,6 +232,18 @@ impl Driver {
         self.feature_workers.follow(&self.context, &self.task);
         self.run_stop_hooks_if_due();
         (self.task.next_deadline(now), self.clean_up_if_due(now))
+    }
+
+    fn plan_steps(&mut self, now: Timestamp) -> Vec<(usize, Step)> {
+        let (features, spec) = (&self.context.features, self.task.spec.clone());
+        let is_prepared = |index, step| match &self.stage {
+            DriverState::Prepared => true,
+            DriverState::Preparing(Some(pending)) => {
+                features.is_prepared_for(pending, &spec, index, step)
+            }
+            _ => false,
+        };
+        self.task.plan(is_prepared, self.policy, now)
     }
 
     /// A container that is not saved on disk could be started a second time after a power cut.
@@ -263,7 +288,7 @@ impl Driver {
 
     /// Whether preparation is to begin in this turn.
     fn plan_preparation(&mut self, now: Timestamp) -> bool {
-        if self.stage != DriverState::Unprepared
+        if !matches!(self.stage, DriverState::Unprepared)
             || !self.task.wants_to_start_something(self.policy, now)
         {
             return false;
@@ -358,19 +383,20 @@ impl Driver {
     }
 
     fn prepare(&mut self) {
-        self.stage = DriverState::Preparing;
-        let began = Instant::now();
+        self.stage = DriverState::Preparing(None);
+        let (began, mailbox) = (Instant::now(), self.mailbox.clone());
         self.spawn(|context, task| async move {
-            Done::Preparation(steps::prepare(&context, &task).await, began.elapsed())
+            let result = steps::prepare(&context, &task, &mailbox).await;
+            Done::Preparation { result, took: began.elapsed(), was_live: task.is_live() }
         });
     }
 
-    fn end_preparation(&mut self, result: Result<(), String>, took: Duration) {
+    fn end_preparation(&mut self, result: Result<(), String>, took: Duration, was_live: bool) {
         self.task.scratch.waiting_for = None;
         match result {
             Ok(()) => self.task.add_event_of_kind(EventKind::Detail, "Prepared").took = Some(took),
             // An earlier agent process prepared this task, so a failure to repeat that must not stop it.
-            Err(cause) if self.task.is_live() => self.task.add_event(format!(
+            Err(cause) if was_live => self.task.add_event(format!(
                 "Preparation failed; continuing with the resources prepared earlier: {cause}"
             )),
             Err(cause) => return self.task.fail(StopCode::ResourceFailed, cause),
@@ -393,14 +419,14 @@ impl Driver {
         let is_disk_low = self.context.health.has(Condition::DiskLow);
         let wait = if is_disk_low { Duration::ZERO } else { self.cleanup_wait };
         let due = self.task.stopped_at?.checked_add(wait).ok()?;
-        if now >= due && self.work.is_empty() && self.stage != DriverState::CleaningUp {
+        if now >= due && self.work.is_empty() && !matches!(self.stage, DriverState::CleaningUp) {
             self.stage = DriverState::CleaningUp;
             self.spawn(|context, task| async move {
                 cleanup::run(&context, &task).await;
                 Done::Cleanup
             });
         }
-        (now < due && self.stage != DriverState::CleaningUp).then_some(due)
+        (now < due && !matches!(self.stage, DriverState::CleaningUp)).then_some(due)
     }
 
     /// `work` gets a copy of the task's current state.

@@ -74,8 +74,16 @@ pub async fn pull(
 ) -> Result<(), Failure> {
     let (image, container) = (&task.spec.containers[index].image, &task.containers[index]);
     let digest = container.digest_to_pull.as_deref().or(container.image_digest.as_deref());
-    let login = login(context, task, index).await?;
     let (config, reference) = (&context.config, ImageRef::parse(image));
+    // The registry has just named this digest, so a pull would only ask it again.
+    if config.pull_behavior == PullBehavior::Default
+        && reference.digest.is_none()
+        && let Ok(Some(_)) = id_if_reported(context, image, container).await
+    {
+        record_pull(context, image);
+        return Ok(());
+    }
+    let login = login(context, task, index).await?;
     let backoff = Backoff::new(Duration::from_millis(1100), Duration::from_secs(5), 2.0);
     let attempt = || {
         context.docker.pull(
@@ -89,11 +97,15 @@ pub async fn pull(
     let pulled = retry(5, backoff, config.pull_timeout, report, attempt).await;
     pulled.map_err(|error| Failure::new(FailureKind::Pull, error_chain(&error)))?;
     context.metrics.pull_seconds.observe(began.elapsed().as_secs_f64());
+    record_pull(context, image);
+    Ok(())
+}
+
+fn record_pull(context: &Context, image: &str) {
     if !context.records.was_pulled(image) {
         context.records.set_pulled(image, true);
         context.new_image.notify_one();
     }
-    Ok(())
 }
 
 /// The `repository@digest` name of the image reported to ECS, if the task definition's name could refer to a

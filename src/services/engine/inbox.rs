@@ -5,7 +5,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::domain::task::{
     AdmissionResult, CredentialsId, FeatureUpdate, OomKill, Role, Step, StepProgress, StopCode,
 };
-use crate::features::TaskHandle;
+use crate::features::{Preparing, TaskHandle};
 
 pub enum TaskMessage {
     Stop(StopCode, &'static str),
@@ -16,6 +16,8 @@ pub enum TaskMessage {
     Progress(usize, Step, StepProgress),
     AdmissionResult(AdmissionResult),
     Feature(FeatureUpdate),
+    /// Some features have finished their preparation, and these have not.
+    Preparing(Preparing),
     OomKill(OomKill),
     /// Docker's `oom` event for a container. Without the kernel log, it is the only sign of the kill.
     OomEvent {

@@ -90,7 +90,7 @@ async fn is_host_at_fault(context: &Context, container: &Container) -> bool {
 }
 
 /// The error is the task's stop reason.
-pub async fn prepare(context: &Context, task: &Task) -> Result<(), String> {
+pub async fn prepare(context: &Context, task: &Task, mailbox: &Mailbox) -> Result<(), String> {
     context.tasks_allowed.wait().await;
     context.firewall_ready.wait().await;
     let (arn, health) = (&task.spec.arn, &context.health);
@@ -108,7 +108,8 @@ pub async fn prepare(context: &Context, task: &Task) -> Result<(), String> {
             }
         }
         context.docker_monitor.until_up().await;
-        let Err(error) = context.features.prepare(task).await else { return Ok(()) };
+        let report = |features| mailbox.send(TaskMessage::Preparing(features));
+        let Err(error) = context.features.prepare(task, report).await else { return Ok(()) };
         let is_host_problem = is_bus_outage(&error) || health.current().blocks_new_tasks();
         if is_stopping(context, task) || (!is_host_problem && docker_answers(context).await) {
             return Err(features::stop_reason(&error));
@@ -204,7 +205,11 @@ async fn stop(context: &Context, task: &Task, index: usize, mailbox: &Mailbox) {
         grace = grace.min(Duration::from_secs(left.as_secs() + 1));
     }
     if let Some(kill_at) = earlier.or(now.checked_add(grace).ok()) {
-        mailbox.send(TaskMessage::Progress(index, Step::Stop, StepProgress::Signalled { kill_at }));
+        mailbox.send(TaskMessage::Progress(
+            index,
+            Step::Stop,
+            StepProgress::Signalled { at: now, kill_at },
+        ));
     }
     let Err(error) = context.docker.stop(id, grace).await else { return };
     tracing::warn!(task_id, container_name, "Cannot stop {name} yet: {}", error_chain(&error));

@@ -15,8 +15,7 @@ impl Docker {
         Docker(host.path("/run/docker.sock"))
     }
 
-    /// Returns `None` for a 404. Any other failure is fatal.
-    pub fn try_call(&self, method: &str, path: &str, body: &str) -> Option<Value> {
+    fn exchange(&self, method: &str, path: &str, body: &str) -> String {
         let mut socket = UnixStream::connect(&self.0).expect("connect to Docker");
         socket.set_read_timeout(Some(wait::timeout())).expect("set a deadline");
         // A reply in HTTP/1.0 has no chunks, and ends with the connection.
@@ -27,6 +26,20 @@ impl Docker {
         socket.write_all(request.as_bytes()).expect("send a request to Docker");
         let mut reply = String::new();
         socket.read_to_string(&mut reply).expect("read Docker's reply");
+        reply
+    }
+
+    pub fn pull(&self, image: &str) {
+        let progress = self.exchange("POST", &format!("/images/create?fromImage={image}"), "");
+        assert!(
+            progress.contains("Downloaded newer image"),
+            "Docker did not pull {image}: {progress}"
+        );
+    }
+
+    /// Returns `None` for a 404. Any other failure is fatal.
+    pub fn try_call(&self, method: &str, path: &str, body: &str) -> Option<Value> {
+        let reply = self.exchange(method, path, body);
         match (reply.split(' ').nth(1), reply.split_once("\r\n\r\n")) {
             (Some("404"), _) => None,
             (Some("204"), _) => Some(Value::Null),

@@ -1,8 +1,9 @@
 //! Measures an agent's speed, size and growth in disposable hosts. `scripts/bench` runs it.
 //!
-//! Nothing here is particular to ecsd: `ECSD_LAB_INSTALL` puts another agent in its place.
+//! `--versus` measures another agent in the same run, with each section that is not particular to ecsd.
 
 mod arrivals;
+mod baseline;
 mod bench_host;
 mod docker;
 mod report;
@@ -21,15 +22,21 @@ use self::report::Report;
 use self::sections::Section;
 
 /// Measures the agent against its baselines. The targets assume the default counts and times.
-#[derive(Parser)]
+#[derive(Parser, Clone)]
 #[command(name = "scripts/bench")]
 struct Options {
     /// By default, all but growth and churn
     sections: Vec<Section>,
+    /// Also measure the agent that this command installs. It is given a test host's root directory
+    #[arg(long, value_name = "COMMAND")]
+    versus: Option<String>,
+    /// That command, while the other agent is being measured.
+    #[arg(skip)]
+    installer: Option<String>,
     /// Keep the last section's hosts up, as it left them, until this program is ended
     #[arg(long)]
     keep: bool,
-    /// Runs of each measurement [default: 9; 3 for burst and requests; 1 for cpu]
+    /// Runs of each measurement [default: 9; 3 for burst, requests, boot and cold; 1 for cpu]
     #[arg(long)]
     repeats: Option<NonZeroUsize>,
     /// Tasks in burst and cpu. Growth runs a tenth of this, this, and ten times this
@@ -44,6 +51,9 @@ struct Options {
     /// Short tasks in churn
     #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(8..))]
     churn: u32,
+    /// Tasks in stopped
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..))]
+    stopped: u32,
 }
 
 impl Options {
@@ -62,11 +72,18 @@ fn main() {
     let mut report = Report::begin();
     let mut benches = Vec::new();
     for section in chosen {
-        benches.clear();
-        eprintln!("==> {section:?}");
-        let began = Instant::now();
-        benches = section.run(&options, &mut report);
-        eprintln!("    took {:.0?}", began.elapsed());
+        let other = options.versus.clone().filter(|_| section.suits_any_agent());
+        for installer in other.map(Some).into_iter().chain([None]) {
+            benches.clear();
+            eprintln!(
+                "==> {section:?}{}",
+                if installer.is_some() { ", the other agent" } else { "" }
+            );
+            let began = Instant::now();
+            report.is_for_other_agent = installer.is_some();
+            benches = section.run(&Options { installer, ..options.clone() }, &mut report);
+            eprintln!("    took {:.0?}", began.elapsed());
+        }
     }
     println!("\n{report}");
 

@@ -5,12 +5,15 @@ use std::{fmt, fs, thread};
 use crate::samples::Samples;
 use crate::usage::field;
 
-const HEADINGS: [&str; 6] = ["Figure", "Measured", "Baseline", "Ratio", "Target", "Holds"];
+const HEADINGS: [&str; 7] =
+    ["Figure", "Measured", "Baseline", "Ratio", "Other agent", "Target", "Holds"];
 
 #[derive(Clone, Copy)]
 pub enum Target {
     AtMost(f64),
-    AtLeast(f64),
+    /// The median's limit, as a multiple of the other agent's.
+    AtMostOfOther(f64),
+    AtLeastOfOther(f64),
     /// The maximum median, as a multiple of the baseline's.
     Ratio(f64),
 }
@@ -42,15 +45,32 @@ impl Row {
         Row { void_reason: self.void_reason.or((!condition).then_some(void_reason)), ..self }
     }
 
-    fn cells(&self) -> [String; 6] {
-        let (median, unit) = (self.measured.median(), self.measured.unit);
-        let ratio = self.baseline.as_ref().map(|baseline| median / baseline.median());
-        let judged = self.target.map(|target| match target {
-            Target::AtMost(most) => (format!("at most {}", unit.show(most)), median <= most),
-            Target::AtLeast(least) => (format!("at least {}", unit.show(least)), median >= least),
-            Target::Ratio(most) => {
-                (format!("at most {most}x"), ratio.expect("a ratio needs a baseline") <= most)
-            }
+    fn ratio(&self) -> Option<f64> {
+        Some(self.measured.median() / self.baseline.as_ref()?.median())
+    }
+
+    fn as_other_agent(&self) -> String {
+        let ratio = self.ratio().map(|ratio| format!(", {ratio:.2}x")).unwrap_or_default();
+        let void = self.void_reason.map(|reason| format!(", VOID: {reason}")).unwrap_or_default();
+        format!("{}{ratio}{void}", self.measured)
+    }
+
+    fn cells(&self, other: Option<&Row>) -> [String; 7] {
+        let (median, unit, ratio) = (self.measured.median(), self.measured.unit, self.ratio());
+        let share = other.map(|other| median / other.measured.median());
+        let judged = self.target.and_then(|target| {
+            Some(match target {
+                Target::AtMost(most) => (format!("at most {}", unit.show(most)), median <= most),
+                Target::Ratio(most) => {
+                    (format!("at most {most}x"), ratio.expect("a ratio needs a baseline") <= most)
+                }
+                Target::AtMostOfOther(most) => {
+                    (format!("at most {most}x the other's; is {:.2}x", share?), share? <= most)
+                }
+                Target::AtLeastOfOther(least) => {
+                    (format!("at least {least}x the other's; is {:.2}x", share?), share? >= least)
+                }
+            })
         });
         let verdict = match (self.void_reason, &judged) {
             (Some(void_reason), _) => format!("VOID: {void_reason}"),
@@ -63,6 +83,7 @@ impl Row {
             self.measured.to_string(),
             self.baseline.as_ref().map(Samples::to_string).unwrap_or_default(),
             ratio.map(|ratio| format!("{ratio:.2}x")).unwrap_or_default(),
+            other.map(Row::as_other_agent).unwrap_or_default(),
             judged.map(|(target, _)| target).unwrap_or_default(),
             verdict,
         ]
@@ -70,32 +91,41 @@ impl Row {
 }
 
 pub struct Report {
-    rows: Vec<[String; 6]>,
+    /// The other agent is measured first. Its rows fill a column of ecsd's rows of the same name.
+    pub is_for_other_agent: bool,
+    other_rows: Vec<Row>,
+    rows: Vec<[String; 7]>,
     notes: Vec<String>,
     machine: String,
 }
 
 impl Report {
     pub fn begin() -> Report {
-        Report { rows: Vec::new(), notes: Vec::new(), machine: describe_machine() }
+        Report {
+            is_for_other_agent: false,
+            other_rows: Vec::new(),
+            rows: Vec::new(),
+            notes: Vec::new(),
+            machine: describe_machine(),
+        }
     }
 
     /// Also prints the row immediately, so that a later failure does not lose it.
     pub fn add(&mut self, row: Row) {
-        let cells = row.cells();
+        let cells = row.cells(self.other_rows.iter().rfind(|other| other.figure == row.figure));
         eprintln!("    {}", cells.join(" | "));
-        self.rows.push(cells);
+        if self.is_for_other_agent { self.other_rows.push(row) } else { self.rows.push(cells) }
     }
 
     pub fn note(&mut self, text: String) {
-        self.notes.push(text);
+        self.notes.extend((!self.is_for_other_agent).then_some(text));
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let headings = HEADINGS.map(String::from);
-        let widths: [usize; 6] = std::array::from_fn(|column| {
+        let widths: [usize; 7] = std::array::from_fn(|column| {
             self.rows.iter().map(|row| row[column].len()).fold(headings[column].len(), usize::max)
         });
         let rule = widths.map(|width| "-".repeat(width));

@@ -44,7 +44,10 @@ fn message_and_link_may_come_in_either_order_and_are_confirmed_once() {
     assert_eq!(confirmations(), [1, 1, 1]);
     assert_eq!(host.ecs.received(SUBMIT_ATTACHMENT).len(), 1);
     let untouched = link_in_host(&host, &stranger).unwrap();
-    assert_fields(&untouched, json!({"ifname": Subnet::link_name(&stranger), "operstate": "DOWN"}));
+    assert_eq!(untouched["ifname"], Subnet::link_name(&stranger));
+    // As on Amazon Linux 2023, systemd-networkd brings every ENI up.
+    let has_networkd = host.property("systemd-networkd", "ActiveState") == "active";
+    assert_eq!(untouched["operstate"], if has_networkd { "UP" } else { "DOWN" });
 
     // One message may announce several, and a link is known by its address alone.
     let [first, second] = [9, 10].map(Eni::new);

@@ -124,7 +124,10 @@ fn a_task_waits_for_d_bus_to_start_the_relay_and_pulls_meanwhile() {
 
     host.sh(&format!("kill -STOP {bus}"));
     host.ecs.send(&service.task());
-    host.await_sh(&format!("docker image inspect {image}"));
+    // With the systemd driver, the task's slice needs D-Bus too, and the host holds new tasks back.
+    if host.sh("docker info -f '{{.CgroupDriver}}'") == "cgroupfs" {
+        host.await_sh(&format!("docker image inspect {image}"));
+    }
     wait::throughout(RELAY_TIMEOUT + Duration::from_secs(5), || {
         assert_eq!(host.ecs.view(&service.task()).status, Status::Pending);
     });

@@ -1,7 +1,8 @@
-//! Preparing a live task again, after a restart of the agent.
+//! Preparing a task beside its first steps, and again after a restart of the agent.
 
-use ecsd_lab::sim::REGION;
-use ecsd_lab::{Container, Fault, Host, Task, wait};
+use ecsd_lab::host::REGISTRY;
+use ecsd_lab::sim::{GET_PARAMETERS, REGION};
+use ecsd_lab::{Container, Eni, Fault, Host, Task, wait};
 use serde_json::json;
 
 use super::secrets::{behind_gate, secret, with_execution_role};
@@ -56,4 +57,42 @@ fn a_failure_costs_a_live_task_no_other_feature_and_no_container_starts_without(
     assert_contains(&stopped.reason, "the shared volume precious does not exist");
     assert_eq!(stopped["app"].runtime_id, None);
     assert_eq!(host.sh("docker volume ls -q"), "", "Docker has made an empty one");
+}
+
+#[test]
+fn while_a_secret_is_fetched_everything_that_does_not_need_it_goes_ahead() {
+    let (host, subnet) = crate::awsvpc::start(Host::builder());
+    host.start_registry();
+    let (eni, image) = (Eni::new(5), format!("{REGISTRY}/app:1"));
+    host.publish_image(&image, "1");
+    host.ecs.put_parameter(REGION, "password", "a");
+    host.ecs.fail(GET_PARAMETERS, Fault::Stall);
+    let task = with_execution_role("web")
+        .eni(&eni)
+        .container(Container::idle("sidecar"))
+        .container(Container::idle("app").image(&image).add("secrets", secret("A", "password")));
+    host.ecs.attach(&task, &eni);
+    subnet.plug(&eni);
+    host.ecs.send(&task);
+    host.await_container(&task, "sidecar");
+    host.await_sh(&format!("docker image inspect {image}"));
+    assert_eq!(host.containers(&task).len(), 2, "the pause container and the sidecar");
+
+    host.ecs.recover(GET_PARAMETERS);
+    host.ecs.await_running(&task);
+    assert_eq!(host.exec(&task, "app", "echo $A"), "a");
+}
+
+#[test]
+fn a_secret_that_fails_after_another_container_has_started_stops_the_task_with_its_reason() {
+    let host = Host::builder().start();
+    host.ecs.fail(GET_PARAMETERS, Fault::Stall);
+    let app = Container::idle("app").optional().add("secrets", secret("A", "absent"));
+    let task = with_execution_role("web").container(Container::idle("sidecar")).container(app);
+    host.ecs.send(&task);
+    await_traps(&host, &task, "sidecar");
+    host.ecs.recover(GET_PARAMETERS);
+    let view = host.ecs.await_stopped(&task);
+    assert_starts_with(&view.reason, "Fetching secret data from SSM Parameter Store");
+    assert_eq!((view["sidecar"].exit_code, &view["app"].runtime_id), (Some(0), &None));
 }

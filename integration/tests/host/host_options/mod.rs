@@ -56,10 +56,8 @@ fn json_file_logs_get_the_default_limit_unless_they_have_their_own() {
 #[test]
 fn the_block_of_instance_metadata_stays_for_as_long_as_a_bridge_task_could_use_it() {
     const RULES: &str = "\
--A FORWARD -d 169.254.169.254/32 -i br-+ -j DROP
--A FORWARD -d 169.254.169.254/32 -i docker0 -j DROP
--A FORWARD -d fd00:ec2::254/128 -i br-+ -j DROP
--A FORWARD -d fd00:ec2::254/128 -i docker0 -j DROP";
+-A FORWARD -d 169.254.169.254/32 ! -i ecs-bridge -j DROP
+-A FORWARD -d fd00:ec2::254/128 ! -i ecs-bridge -j DROP";
     let host = builder(&["ECSD_BRIDGE_BLOCK_IMDS=true"]).start();
     let rules = || host.sh("{ iptables -t mangle -S; ip6tables -t mangle -S; } | sed /^-P/d");
     let task = Task::idle("web");

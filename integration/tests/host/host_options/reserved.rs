@@ -47,7 +47,7 @@ fn assert_capped(builder: Builder) {
     host.write_config(&settings);
     let registration = host.register_again();
     assert_eq!(["MEMORY", "CPU"].map(|name| resource(&registration, name)), [48, 512]);
-    await_condition(&host, "reserved-not-enforced", "they already use more than 48 MiB");
+    await_condition(&host, "reserved-not-enforced", "of the 48 MiB");
     assert_eq!(limits(&host), [None, Some(50_000)]);
 
     assert_eq!(host.ecs.stop(&large)["app"].exit_code, Some(0));
@@ -60,4 +60,7 @@ fn assert_capped(builder: Builder) {
     host.write_config(&format!("{settings}\nECSD_ENFORCE_RESERVED=false"));
     host.restart_agent();
     wait::until("the cap to be lifted", || limits(&host) == [None, None]);
+
+    host.write_config(&format!("ECSD_RESERVED_CPU={}", cpu_units + 1));
+    assert_says(&host, "ecsd config check", 1, &["ECSD_RESERVED_CPU is", "lower it"]);
 }

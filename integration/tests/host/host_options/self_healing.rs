@@ -78,6 +78,9 @@ fn a_failed_disk_drains_the_instance_and_then_auto_scaling_is_told() {
     let call = host.ecs.await_received(SET_INSTANCE_HEALTH, 2);
     assert_fields(&call, json!({"InstanceId": INSTANCE_ID, "HealthStatus": "Unhealthy"}));
     drop(frozen);
+    host.await_sh("ecsd status");
+    wait::throughout(LONG_ENOUGH, || assert!(host.ecs.is_draining()));
+    set_instance_status(&host, "ACTIVE");
     await_no_condition(&host, CONDITION);
     assert_eq!(requested_statuses(&host), ["DRAINING"]);
 }
@@ -135,6 +138,7 @@ fn a_drain_that_is_or_may_be_somebody_elses_is_never_undone() {
     let await_stage = |stage: &str| host.await_sh(&format!("grep {stage} /run/ecsd/self-healing"));
     let assert_stays_drained = || {
         schedule_maintenance(&host, 50, "canceled");
+        await_no_condition(&host, CONDITION);
         await_stage("watching");
         assert!(host.ecs.is_draining());
         set_instance_status(&host, "ACTIVE");
@@ -143,7 +147,7 @@ fn a_drain_that_is_or_may_be_somebody_elses_is_never_undone() {
 
     set_instance_status(&host, "DRAINING");
     schedule_maintenance(&host, 50, "active");
-    await_stage("left-alone");
+    await_condition(&host, CONDITION, "since somebody else has");
     assert_stays_drained();
 
     schedule_maintenance(&host, 50, "active");
@@ -163,6 +167,21 @@ fn a_drain_that_is_or_may_be_somebody_elses_is_never_undone() {
     schedule_maintenance(&host, 50, "canceled");
     await_no_condition(&host, CONDITION);
     assert_eq!(requested_statuses(&host), ["DRAINING"; 4]);
+}
+
+#[test]
+fn a_drain_whose_reply_was_lost_with_the_agent_is_still_undone() {
+    let host = start("drain");
+    host.ecs.fail(UPDATE_STATE, ecsd_lab::Fault::Stall);
+    schedule_maintenance(&host, 50, "active");
+    host.ecs.await_received(UPDATE_STATE, 1);
+    host.sh("systemctl stop ecs");
+    host.ecs.recover(UPDATE_STATE);
+    set_instance_status(&host, "DRAINING");
+    host.restart_agent();
+    await_drain(&host, "EC2");
+    schedule_maintenance(&host, 50, "canceled");
+    wait::until("the drain to be undone", || !host.ecs.is_draining());
 }
 
 #[test]

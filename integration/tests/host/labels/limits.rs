@@ -41,12 +41,15 @@ fn a_task_stops_at_its_max_runtime_which_a_restart_or_a_lost_state_file_does_not
 #[test]
 fn layers_own_volumes_and_logs_count_towards_the_disk_limit_and_nothing_else_does() {
     let host = builder().start();
+    host.sh("mkdir /var/lib/docker/data; head -c 8M /dev/zero >/var/lib/docker/data/a");
+    let bind = json!({"type": "none", "o": "bind", "device": "/var/lib/docker/data"});
     let fill = |path| format!("head -c 8388608 /dev/zero >{path}");
     let others = format!("{}; {}; truncate -s 1G /sparse", fill("/shared/a"), fill("/host/a"));
     let app = Container::idle_after("app", &format!("{others}; {}; touch /filled", fill("/a")))
         .mount("own", "/own")
         .mount("shared", "/shared")
         .mount("host", "/host")
+        .mount("bound", "/bound")
         .config("Volumes", json!({"/anonymous": {}}))
         .set("memory", 128)
         .label(DISK_LIMIT, "30MiB");
@@ -54,6 +57,7 @@ fn layers_own_volumes_and_logs_count_towards_the_disk_limit_and_nothing_else_doe
         .host_volume("own", None)
         .host_volume("host", Some("/srv"))
         .docker_volume("shared", json!({"scope": "shared", "autoprovision": true}))
+        .docker_volume("bound", json!({"scope": "task", "driver": "local", "driverOpts": bind}))
         .container(app)
         .container(Container::idle("sidecar"));
     host.ecs.run(&task);

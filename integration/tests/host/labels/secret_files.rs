@@ -33,6 +33,7 @@ fn await_refresh(host: &Host) {
 #[test]
 fn named_secrets_are_read_only_files_on_a_tmpfs_for_their_own_container_alone() {
     let host = builder().setting("ECS_LOGLEVEL=debug").start();
+    host.sh("mkdir -m 755 /run/ecsd-secrets");
     let value = set_password(&host, 1);
     let key = format!("line one\n{SECRET_MARKER} \"$HOME\"\n\n");
     let key_arn = host.ecs.put_secret(REGION, "key", &key).arn;

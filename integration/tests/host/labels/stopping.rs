@@ -72,7 +72,7 @@ fn a_stop_delay_covers_unlabelled_containers_and_keeps_its_deadline_across_a_res
 
 #[test]
 fn an_exit_a_spot_interruption_and_a_shutdown_cut_a_delay_short_and_other_stops_have_none() {
-    let mut host = builder().start();
+    let mut host = builder().setting("ECS_CONTAINER_STOP_TIMEOUT=3s").start();
     let delayed = |host: &Host| {
         let task = labelled(STOP_DELAY, "1h").container(Container::idle("backend"));
         run_until_signals_are_handled(host, &task, &["app", "backend"]);
@@ -84,9 +84,11 @@ fn an_exit_a_spot_interruption_and_a_shutdown_cut_a_delay_short_and_other_stops_
         labelled(STOP_DELAY, "1h").container(Container::new("backend", "sleep 1; exit 3"));
     assert_eq!(host.ecs.run_to_end(&crashing)["backend"].exit_code, Some(3));
 
+    // No signal was sent, so this is no expired stop timeout.
     let exiting = delayed(&host);
-    host.end_container(&exiting, "app", 0);
-    host.ecs.await_stopped(&exiting);
+    wait::throughout(Duration::from_secs(3), || assert!(is_running(&host, &exiting, "app")));
+    host.end_container(&exiting, "app", 137);
+    assert_eq!(host.ecs.await_stopped(&exiting)["app"].reason, "");
     await_event(&host, &exiting, "backend had its stop delay cut short: container app has exited");
 
     let interrupted = delayed(&host);

@@ -114,7 +114,7 @@ fn provide_disk(host: &Host) {
     host.sh(&format!("mkdir {DISK}"));
     if vm::is_inside() {
         host.sh(&format!(
-            "mknod /dev/loop-control c 10 237; mknod /dev/loop0 b 7 0
+            "[ -e /dev/loop-control ] || mknod /dev/loop-control c 10 237; mknod /dev/loop0 b 7 0
             truncate -s 32M /var/disk; busybox mke2fs -F /var/disk; mount -t ext4 -o loop /var/disk {DISK}"
         ));
     }

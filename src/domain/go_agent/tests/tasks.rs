@@ -314,7 +314,7 @@ proptest! {
         for (mut task, _) in state.tasks {
             let policy = (&Config::default().tasks).into();
             task.advance(policy, time(NOW));
-            task.plan(true, policy, time(NOW));
+            task.plan(|_, _| true, policy, time(NOW));
         }
     }
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{FeatureUpdate, Outcome, Policy, Step, StepProgress};
 use crate::domain::task::{
     AgentStatus, Container, ContainerPhase, CredentialsId, EventKind, Failure, FailureKind,
-    HealthStatus, Observation, Role, Status, StopCode, Task,
+    HealthStatus, HeldSignal, Observation, Role, Status, StopCode, Task,
 };
 
 impl Task {
@@ -61,8 +61,16 @@ impl Task {
                 );
                 self.add_event_for(index, EventKind::Progress, text);
             }
-            StepProgress::BeforeSignal(_) => {}
-            StepProgress::Signalled { kill_at } => self.containers[index].kill_at = Some(*kill_at),
+            StepProgress::BeforeSignal(_) => {
+                self.containers[index].held_signal.get_or_insert(HeldSignal::Unsent);
+            }
+            StepProgress::Signalled { at, kill_at } => {
+                let container = &mut self.containers[index];
+                container.kill_at = Some(*kill_at);
+                if container.held_signal == Some(HeldSignal::Unsent) {
+                    container.held_signal = Some(HeldSignal::SentAt(*at));
+                }
+            }
         }
         self.containers[index].scratch.progress = Some(progress);
     }

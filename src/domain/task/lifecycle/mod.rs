@@ -31,6 +31,10 @@ pub enum Step {
 }
 
 impl Step {
+    pub fn gets_image(self) -> bool {
+        matches!(self, Self::Resolve | Self::Pull)
+    }
+
     fn leads_to_start(self) -> bool {
         !matches!(self, Self::Stop | Self::Inspect)
     }
@@ -44,7 +48,7 @@ pub enum StepProgress {
     /// A feature holds the stop signal back, for this reason.
     BeforeSignal(String),
     /// The stop signal is being sent.
-    Signalled { kill_at: Timestamp },
+    Signalled { at: Timestamp, kill_at: Timestamp },
 }
 
 /// What a feature tells a task's driver. Each index is a container's.

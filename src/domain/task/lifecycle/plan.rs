@@ -9,10 +9,16 @@ use crate::domain::task::{ContainerPhase, Status, Task, VolumeSource};
 impl Task {
     /// The steps to begin now. Each container then counts as busy until its outcome is applied.
     ///
-    /// Nothing is pulled, created or started unless `may_start`. Inspects and stops are always planned.
-    pub fn plan(&mut self, may_start: bool, policy: Policy, now: Timestamp) -> Vec<(usize, Step)> {
+    /// A step towards a container's start is planned only once it `is_prepared`. Inspects and stops always are.
+    pub fn plan(
+        &mut self,
+        is_prepared: impl Fn(usize, Step) -> bool,
+        policy: Policy,
+        now: Timestamp,
+    ) -> Vec<(usize, Step)> {
         let next = |index| Some((index, self.next_step(index, policy, now)?));
-        let allowed = |(_, step): &(usize, Step)| may_start || !step.leads_to_start();
+        let allowed =
+            |&(index, step): &(usize, Step)| !step.leads_to_start() || is_prepared(index, step);
         let steps: Vec<_> = (0..self.containers.len()).filter_map(next).filter(allowed).collect();
         for &(index, step) in &steps {
             let container = &mut self.containers[index];
@@ -38,7 +44,7 @@ impl Task {
         (scratch.busy, scratch.busy_since) = (None, None);
     }
 
-    /// Whether the task would pull, create or start something if `may_start` were true.
+    /// Whether the task would pull, create or start something if it were prepared.
     pub fn wants_to_start_something(&self, policy: Policy, now: Timestamp) -> bool {
         self.admitted
             && (0..self.containers.len())

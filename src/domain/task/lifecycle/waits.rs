@@ -28,7 +28,7 @@ impl Task {
                 format!(" (attempt {attempt} of {max_attempts}; last error: {last_error})")
             }
             Some(StepProgress::BeforeSignal(why)) => format!(" ({why})"),
-            Some(StepProgress::Signalled { kill_at }) => {
+            Some(StepProgress::Signalled { kill_at, .. }) => {
                 let left = kill_at.duration_since(now).as_secs().max(0);
                 format!(" (it will be killed in {left}s, at {kill_at:.0})")
             }

@@ -208,7 +208,7 @@ fn a_failed_pull_counts_only_when_the_behaviour_or_a_missing_image_says_so() {
 fn a_stop_abandons_a_pull_but_waits_for_a_create() {
     for (step, expected) in [(Step::Pull, Status::Stopped), (Step::Create, Status::Resolved)] {
         let mut harness = lone_app();
-        while let [(_, next)] = harness.task.plan(true, harness.policy, harness.now)[..]
+        while let [(_, next)] = harness.task.plan(|_, _| true, harness.policy, harness.now)[..]
             && next != step
         {
             let outcome = harness.perform(0, next);

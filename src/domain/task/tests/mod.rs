@@ -78,7 +78,7 @@ impl Harness {
     pub fn run(&mut self) -> &mut Self {
         for _ in 0..1000 {
             self.reports.extend(self.task.advance(self.policy, self.now));
-            let steps = self.task.plan(true, self.policy, self.now);
+            let steps = self.task.plan(|_, _| true, self.policy, self.now);
             if steps.is_empty() {
                 return self;
             }

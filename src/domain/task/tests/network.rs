@@ -91,7 +91,7 @@ fn a_stop_does_not_wait_for_an_interface_that_may_never_come() {
     let mut harness = Harness::of(awsvpc(json!([{"name": "app"}])));
     while !harness.task.is_busy_with(1, Step::Provision) {
         harness.task.advance(harness.policy, harness.now);
-        for (index, step) in harness.task.plan(true, harness.policy, harness.now) {
+        for (index, step) in harness.task.plan(|_, _| true, harness.policy, harness.now) {
             if step != Step::Provision {
                 let outcome = harness.perform(index, step);
                 harness.task.apply(index, outcome, harness.policy, harness.now);

@@ -26,7 +26,10 @@ fn an_oom_kill_is_the_reason_only_for_the_exit_that_it_led_to() {
         harness.now += Duration::from_secs(seconds);
         if is_stopped {
             harness.task.stop(StopCode::StoppedByEcs, "a test");
-            assert_eq!(harness.task.plan(true, harness.policy, harness.now), [(0, Step::Stop)]);
+            assert_eq!(
+                harness.task.plan(|_, _| true, harness.policy, harness.now),
+                [(0, Step::Stop)]
+            );
             harness.task.withdraw(0);
         }
         flag_oom(&mut harness, code);
@@ -105,7 +108,7 @@ fn of_two_exits_that_are_inspected_late_the_earlier_is_the_cause() {
             harness.end(harness.task.spec.index_of(name).unwrap(), code);
         }
         harness.task.reinspect_all();
-        for (index, step) in harness.task.plan(true, harness.policy, harness.now) {
+        for (index, step) in harness.task.plan(|_, _| true, harness.policy, harness.now) {
             let outcome = harness.perform(index, step);
             harness.task.apply(index, outcome, harness.policy, harness.now);
             harness.run();

@@ -82,7 +82,7 @@ impl Family {
         let mut listing = self.listing().await?;
         // Containers that outlive the agent must not gain the instance's role, so that block is not removed.
         if config.is_none() && bridge_guard::has_containers() {
-            listing = listing.replace(&format!("-A {}", rules::imds_block_prefix(self)), "#");
+            listing = listing.replace(&format!("-A {}", rules::imds_block_rule(self)), "");
         }
         Ok(rules::changes(self, config, bridge_guard::custom_bridge().as_deref(), &listing))
     }

@@ -8,10 +8,8 @@ use crate::domain::config::{
 };
 use crate::platform::net::{AWSVPC_BRIDGE, DOCKER_BRIDGE};
 
-/// Those of Docker's user-defined networks.
-const USER_BRIDGES: &str = "br-+";
 /// Where requests to the task port come from: the host itself, tasks, and Docker's other networks.
-const LOCAL_INTERFACES: [&str; 4] = ["lo", DOCKER_BRIDGE, AWSVPC_BRIDGE, USER_BRIDGES];
+const LOCAL_INTERFACES: [&str; 4] = ["lo", DOCKER_BRIDGE, AWSVPC_BRIDGE, "br-+"];
 
 /// Rules that only work together, each to be placed above the one before.
 struct RuleSet {
@@ -32,12 +30,13 @@ pub fn introspection_drop_rule() -> String {
     format!("INPUT ! -i lo -p tcp -m tcp --dport {INTROSPECTION_PORT} -j DROP")
 }
 
-/// How each rule starts that keeps containers from the instance metadata.
-pub fn imds_block_prefix(family: Family) -> String {
-    match family {
-        Family::V4 => format!("FORWARD -d {IMDS_IPV4}/32"),
-        Family::V6 => format!("FORWARD -d {IMDS_IPV6}/128"),
-    }
+/// awsvpc tasks have a setting of their own.
+pub fn imds_block_rule(family: Family) -> String {
+    let address = match family {
+        Family::V4 => format!("{IMDS_IPV4}/32"),
+        Family::V6 => format!("{IMDS_IPV6}/128"),
+    };
+    format!("FORWARD -d {address} ! -i {AWSVPC_BRIDGE} -j DROP")
 }
 
 /// The redirects come last, so that nothing is ever reachable before the DROP rules are in place.
@@ -56,19 +55,15 @@ fn rule_sets(
         ],
         is_wanted: config.is_some_and(|config| config.protect_introspection),
     };
-    // Another name would need quoting, and `iptables-save` would spell it differently.
-    let is_plain =
-        |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    let custom_bridge = custom_bridge.filter(is_plain);
-    // In the `filter` table, Docker would put its own ACCEPT above these whenever it starts.
-    let imds_blocks =
-        [DOCKER_BRIDGE, USER_BRIDGES].into_iter().chain(custom_bridge).map(|name| RuleSet {
-            table: "mangle",
-            rules: vec![format!("{} -i {name} -j DROP", imds_block_prefix(family))],
-            is_wanted: config.is_some_and(|config| config.block_bridge_imds),
-        });
+    // On every bridge, since the name of Docker's own may not be known yet. In the `filter` table, Docker
+    // would put its ACCEPT above this whenever it starts.
+    let imds_block = RuleSet {
+        table: "mangle",
+        rules: vec![imds_block_rule(family)],
+        is_wanted: config.is_some_and(|config| config.block_bridge_imds),
+    };
     if family == Family::V6 {
-        return [introspection].into_iter().chain(imds_blocks).collect();
+        return vec![introspection, imds_block];
     }
     let unsolicited = "-m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT";
     let loopback = RuleSet {
@@ -93,14 +88,17 @@ fn rule_sets(
         )],
         is_wanted: config.is_some(),
     };
-    let interfaces = LOCAL_INTERFACES.into_iter().chain(custom_bridge);
+    // Another name would need quoting, and `iptables-save` would spell it differently.
+    let is_plain =
+        |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    let interfaces = LOCAL_INTERFACES.into_iter().chain(custom_bridge.filter(is_plain));
     let admitted = interfaces.map(|name| format!("INPUT -d 127.0.0.1/32 -i {name}"));
     let admitted = admitted.chain(["OUTPUT -d 127.0.0.1/32".into()]).map(admit);
     let redirects = [
         redirect("PREROUTING", format!("DNAT --to-destination 127.0.0.1:{TASK_PORT}")),
         redirect("OUTPUT", format!("REDIRECT --to-ports {TASK_PORT}")),
     ];
-    admitted.chain([spoofed, loopback, introspection]).chain(imds_blocks).chain(redirects).collect()
+    admitted.chain([spoofed, loopback, introspection, imds_block]).chain(redirects).collect()
 }
 
 pub fn all(

@@ -38,6 +38,8 @@ const RETRY_BACKOFF: Backoff = Backoff::new(TICK, Duration::from_mins(2), 2.0);
 enum ActionError {
     #[error("cannot drain this instance")]
     Drain(#[source] AwsError),
+    #[error("need not drain this instance, since somebody else has: {0}")]
+    AlreadyDraining(String),
     #[error("cannot set this instance to ACTIVE again")]
     Undo(#[source] AwsError),
     #[error("cannot tell whether Auto Scaling is removing this instance")]
@@ -104,7 +106,9 @@ impl SelfHealer {
             let action = healing.next_action(&self.config, &inputs, Timestamp::now());
             let may_retry = failure.as_ref().is_none_or(|(_, at)| *at <= Instant::now());
             let result = match action.filter(|_| !self.health.has(Condition::ShuttingDown)) {
-                Some(action) if may_retry => Some(self.perform(identity, action).await),
+                Some(action) if may_retry => {
+                    Some(self.perform(identity, &mut healing, action).await)
+                }
                 Some(_) => None,
                 None => Some(Ok(healing.stage.clone())),
             };
@@ -163,8 +167,8 @@ impl SelfHealer {
                 format!("has told Auto Scaling that this instance is unhealthy: {reason}")
             }
             HealingStage::LeftAlone => {
-                inputs.fault?;
-                "leaves the instance's status as somebody else has set it".into()
+                let (_, reason) = healing.drain_time(&self.config, inputs)?;
+                format!("leaves the instance's status as somebody else has set it: {reason}")
             }
         })
     }
@@ -173,6 +177,7 @@ impl SelfHealer {
     async fn perform(
         &self,
         identity: &Identity,
+        healing: &mut Healing,
         action: Action,
     ) -> Result<HealingStage, ActionError> {
         match action {
@@ -180,7 +185,7 @@ impl SelfHealer {
                 self.actions.count("report");
                 Ok(HealingStage::Reported { reason })
             }
-            Action::Drain(reason) => self.drain(identity, reason).await.map_err(ActionError::Drain),
+            Action::Drain(reason) => self.drain(identity, healing, reason).await,
             Action::SetUnhealthy(reason) => {
                 let id =
                     identity.placement.ec2_instance_id.as_ref().ok_or(ActionError::NotOnEc2)?;
@@ -192,19 +197,33 @@ impl SelfHealer {
         }
     }
 
-    async fn drain(&self, identity: &Identity, reason: String) -> Result<HealingStage, AwsError> {
+    async fn drain(
+        &self,
+        identity: &Identity,
+        healing: &mut Healing,
+        reason: String,
+    ) -> Result<HealingStage, ActionError> {
         let can_undo = match self.ecs.describe_instance(identity).await {
             Ok(instance) => {
                 self.instance_status.record(&instance, None);
                 true
             }
             Err(error) if error.is_access_denied() => false,
-            Err(error) => return Err(error),
+            Err(error) => return Err(ActionError::Drain(error)),
         };
-        if self.health.current().instance.is_some_and(|it| it.is_draining()) {
-            return Ok(HealingStage::LeftAlone);
+        let HostHealth { instance, drain_reason, .. } = self.health.current();
+        if !instance.is_some_and(|it| it.is_draining()) {
+            healing.drain_requested_at = Some(Timestamp::now());
+            self.store.save(&identity.instance_arn, healing);
+        } else if drain_reason.is_some() || !healing.has_just_requested_drain(Timestamp::now()) {
+            return Err(ActionError::AlreadyDraining(reason));
         }
-        let instance = self.ecs.drain(identity).await?;
+        let result = self.ecs.drain(identity).await;
+        // Only without a reply, or after an error of the server, is the outcome unknown.
+        if !result.as_ref().is_err_and(AwsError::is_transient) {
+            healing.drain_requested_at = None;
+        }
+        let instance = result.map_err(ActionError::Drain)?;
         tracing::warn!(message_id = id::DRAINING, "Draining this instance: {reason}");
         self.instance_status.record(&instance, Some(&reason));
         self.actions.count("drain");
@@ -228,7 +247,9 @@ impl SelfHealer {
 }
 
 fn is_overridden(stage: &HealingStage, health: &HostHealth) -> bool {
-    let HealingStage::Drained { at, reason, .. } = stage else { return false };
+    let HealingStage::Drained { at, reason, .. } = stage else {
+        return health.instance.as_ref().is_some_and(|it| !it.is_draining());
+    };
     health.instance.as_ref().is_some_and(|it| !it.is_draining() && it.at > *at)
         || health.drain_reason.as_ref().is_some_and(|latest| latest != reason)
 }

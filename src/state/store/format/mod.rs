@@ -279,6 +279,8 @@ struct ContainerRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stop_asked_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    held_signal: Option<HeldSignal>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     kill_at: Option<Timestamp>,
     oom_limit: Option<MemoryLimit>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -314,6 +316,7 @@ impl ContainerRecord {
             last_exit_code: container.last_exit_code,
             restart_asked_at: container.restart_asked_at,
             stop_asked_at: container.stop_asked_at,
+            held_signal: container.held_signal,
             kill_at: container.kill_at,
             oom_limit: container.oom_limit,
             is_oom_limit_shared: container.is_oom_limit_shared,
@@ -345,6 +348,7 @@ impl ContainerRecord {
             last_exit_code: self.last_exit_code,
             restart_asked_at: self.restart_asked_at,
             stop_asked_at: self.stop_asked_at,
+            held_signal: self.held_signal,
             kill_at: self.kill_at,
             oom_limit: self.oom_limit,
             is_oom_limit_shared: self.is_oom_limit_shared,

@@ -19,7 +19,7 @@ const BETWEEN_CUTS: Duration = Duration::from_secs(3);
 const NORMAL_CLOSURE: u16 = 1000;
 
 pub fn run(options: &Options, report: &mut Report) -> BenchHost {
-    let bench = BenchHost::with_stand_in(Some(LIFETIME));
+    let bench = BenchHost::with_stand_in(BenchHost::builder(options), Some(LIFETIME));
     let (ecs, stretch) = (&bench.host.ecs, options.churn as usize / CHECKPOINTS);
     let pids = bench.agent().pids();
 

@@ -22,7 +22,7 @@ const SETTLE_TIME: Duration = Duration::from_millis(200);
 pub fn run(options: &Options, report: &mut Report) -> [BenchHost; 3] {
     let middle = usize::from(options.tasks);
     let counts = [middle.div_ceil(10), middle, middle * 10];
-    let benches = counts.map(|_| BenchHost::with_stand_in(None));
+    let benches = counts.map(|_| BenchHost::with_stand_in(BenchHost::builder(options), None));
     let tasks = [0, 1, 2].map(|size| benches[size].tasks(counts[size]));
     for (bench, tasks) in benches.iter().zip(&tasks) {
         tasks.chunks(25).for_each(|payload| drop(bench.run(payload)));

@@ -11,10 +11,13 @@ use crate::report::{Report, Row, Target};
 use crate::samples::{Samples, Unit};
 
 pub fn run(options: &Options, report: &mut Report) -> BenchHost {
-    let bench = BenchHost::start(BenchHost::builder());
+    let bench = BenchHost::start(BenchHost::builder(options));
     let (agent, period) = (bench.agent(), options.window() / 6);
     let memory = Samples::new(Unit::Mib, watch(period, || agent.resident_mib()));
     report.add(Row::new("Resident memory, idle", memory).target(Target::AtMost(18.0)));
+
+    let anonymous = Samples::new(Unit::Mib, [agent.anonymous_mib()]);
+    report.add(Row::new("... of which anonymous, idle", anonymous).target(Target::AtMost(3.0)));
 
     let scratch = bench.host.path("/tmp/stripped");
     let size = agent.programs().iter().map(|program| stripped_mib(program, &scratch)).sum();

@@ -1,12 +1,15 @@
 //! The measurements. Each section boots hosts of its own, so none depends on another.
 
+mod boot;
 mod churn;
 mod cpu;
 mod growth;
 mod idle;
 mod launch;
+mod production;
 mod requests;
 mod start;
+mod stopped;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -25,12 +28,20 @@ pub enum Section {
     Cpu,
     /// From `systemctl start` to ACS
     Start,
-    /// From a payload of one task to RUNNING
+    /// From the end of user data to ACS
+    Boot,
+    /// From a payload of one task to RUNNING, and from its stop to STOPPED
     Task,
+    /// From a payload of an awsvpc task with ordered containers and secrets to RUNNING
+    Production,
+    /// The same with an image of 200 MiB that the host lacks
+    Cold,
     /// From a payload of many tasks to RUNNING
     Burst,
     /// Credentials and metadata under load
     Requests,
+    /// Memory with thousands of stopped tasks, and credentials over a restart
+    Stopped,
     /// Memory, CPU and the cost of a change, as the number of tasks grows
     Growth,
     /// Memory and descriptors over many short tasks and broken connections
@@ -38,8 +49,23 @@ pub enum Section {
 }
 
 impl Section {
-    pub const TABLE: [Section; 6] =
-        [Self::Idle, Self::Cpu, Self::Start, Self::Task, Self::Burst, Self::Requests];
+    pub const TABLE: [Section; 10] = [
+        Self::Idle,
+        Self::Cpu,
+        Self::Start,
+        Self::Boot,
+        Self::Task,
+        Self::Production,
+        Self::Cold,
+        Self::Burst,
+        Self::Requests,
+        Self::Stopped,
+    ];
+
+    /// The others use the stand-in for Docker, which serves only what ecsd needs.
+    pub fn suits_any_agent(self) -> bool {
+        !matches!(self, Self::Stopped | Self::Growth | Self::Churn)
+    }
 
     /// Returns the section's hosts, still running.
     pub fn run(self, options: &Options, report: &mut Report) -> Vec<BenchHost> {
@@ -47,8 +73,14 @@ impl Section {
             Self::Idle => vec![idle::run(options, report)],
             Self::Cpu => vec![cpu::run(options, report)],
             Self::Start => vec![start::run(options, report)],
-            Self::Task => vec![launch::run(1, options.repeats_or(9), report)],
-            Self::Burst => vec![launch::run(options.tasks.into(), options.repeats_or(3), report)],
+            Self::Boot => vec![boot::run(options, report)],
+            Self::Task => vec![launch::run(options, 1, options.repeats_or(9), report)],
+            Self::Production => vec![production::run(options, production::Image::Cached, report)],
+            Self::Cold => vec![production::run(options, production::Image::Absent, report)],
+            Self::Burst => {
+                vec![launch::run(options, options.tasks.into(), options.repeats_or(3), report)]
+            }
+            Self::Stopped => vec![stopped::run(options, report)],
             Self::Requests => vec![requests::run(options, report)],
             Self::Growth => growth::run(options, report).into(),
             Self::Churn => vec![churn::run(options, report)],

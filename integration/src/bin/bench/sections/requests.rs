@@ -16,13 +16,10 @@ use crate::usage::field;
 
 const AGENT: &str = "http://127.0.0.1:51679";
 const BASELINE_ADDRESS: &str = "127.0.0.1:8200";
-/// Requests a second that upstream 1.105.1 served on two cores.
-const UPSTREAM_CREDENTIALS: f64 = 11_300.0;
-const UPSTREAM_METADATA: f64 = 10_400.0;
 
 pub fn run(options: &Options, report: &mut Report) -> BenchHost {
     let bench = BenchHost::start(
-        BenchHost::builder()
+        BenchHost::builder(options)
             .setting("ECS_TASK_METADATA_RPS_LIMIT=10000000,10000000")
             .setting("ECS_LOG_MAX_ROLL_COUNT=1000"),
     );
@@ -65,19 +62,18 @@ pub fn run(options: &Options, report: &mut Report) -> BenchHost {
     report.add(
         Row::new("Credentials requests", credentials)
             .baseline(baseline.clone())
-            .target(Target::AtLeast(3.0 * UPSTREAM_CREDENTIALS))
+            .target(Target::AtLeastOfOther(3.0))
             .void_unless(audited >= 99.0, "the audit log misses requests"),
     );
     report.add(Row::new("... of which in the audit log", Samples::new(Unit::Percent, [audited])));
     report.add(
         Row::new("v4 task metadata requests", metadata)
             .baseline(baseline)
-            .target(Target::AtLeast(3.0 * UPSTREAM_METADATA)),
+            .target(Target::AtLeastOfOther(3.0)),
     );
     report.note(format!(
         "Requests: {repeats} x {} s of wrk with 2 threads and 16 connections, on the same CPUs, \
-         with the rate limit lifted. The baseline is one thread that repeats a canned reply. The \
-         targets are 3 times what upstream 1.105.1 served on two cores, in another run.",
+         with the rate limit lifted. The baseline is one thread that repeats a canned reply.",
         options.load
     ));
     bench

@@ -12,7 +12,7 @@ use crate::samples::{Samples, Unit, interleave};
 const TOKEN_PATH: &str = "/latest/api/token";
 
 pub fn run(options: &Options, report: &mut Report) -> BenchHost {
-    let bench = BenchHost::start(BenchHost::builder());
+    let bench = BenchHost::start(BenchHost::builder(options));
     let host = &bench.host;
     let imds = host.sh("sed -n 's/^AWS_EC2_METADATA_SERVICE_ENDPOINT=//p' /etc/ecs/ecs.config");
     // Once enabled, it stays loaded between starts, as the agent's unit does.

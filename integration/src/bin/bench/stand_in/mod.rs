@@ -65,6 +65,11 @@ impl StandIn {
         });
     }
 
+    /// For containers that start from now on.
+    pub fn set_lifetime(&self, lifetime: Option<Duration>) {
+        self.shared.lock().lifetime = lifetime;
+    }
+
     /// The number of containers, running or not.
     pub fn containers(&self) -> usize {
         self.shared.lock().count()
