@@ -83,7 +83,9 @@ fn check_against_host(config: &Config, sources: &Sources) -> Option<ConfigProble
         ("ECSD_RESERVED_CPU", instance.reserved_cpu_units, machine::cpu_units(), "CPU units"),
     ] {
         if u64::from(reserved) > total {
-            let text = format!("{key} is {reserved} {unit}, but the host has only {total} {unit}; lower it");
+            let text = format!(
+                "{key} is {reserved} {unit}, but the host has only {total} {unit}; lower it"
+            );
             return Some(ConfigProblem::new(Severity::Fatal, &sources.origin_of(key), text));
         }
     }

@@ -42,7 +42,7 @@ pub fn on_create(world: &mut World, slot: Slot) {
     );
     require!(
         world,
-        dependencies_are_met(world, slot),
+        may_be_created(world, slot),
         "{slot} is created before its dependencies are met"
     );
 }
@@ -283,18 +283,33 @@ fn leftover(world: &World) -> Option<String> {
 }
 
 pub fn dependencies_are_met(world: &World, slot: Slot) -> bool {
-    let SimTask { spec, containers, .. } = &world.tasks[slot.task];
+    let dependencies = &world.tasks[slot.task].spec.containers[slot.index].dependencies;
+    dependencies.iter().all(|on| is_met(world, slot.task, &on.container, on.condition))
+}
+
+/// A pause container only has to exist, unless a volume is mounted through its network.
+fn may_be_created(world: &World, slot: Slot) -> bool {
+    let spec = &world.tasks[slot.task].spec;
     spec.containers[slot.index].dependencies.iter().all(|on| {
-        let other = &containers[spec.index_of(&on.container).expect("one of its containers")];
-        match on.condition {
-            Condition::Create => other.existence != Existence::NotYet,
-            Condition::Start => other.starts > 0,
-            Condition::Complete => other.exit_code().is_some(),
-            Condition::Success => other.exit_code() == Some(0),
-            Condition::Healthy => other.has_been_healthy,
-            Condition::Provisioned => other.has_network,
-        }
+        let other = spec.index_of(&on.container).expect("one of its containers");
+        let needs_only_id =
+            spec.containers[other].kind.is_internal() && !spec.has_mounts_by_the_agent();
+        let condition = if needs_only_id { Condition::Create } else { on.condition };
+        is_met(world, slot.task, &on.container, condition)
     })
+}
+
+fn is_met(world: &World, task: usize, container: &str, condition: Condition) -> bool {
+    let SimTask { spec, containers, .. } = &world.tasks[task];
+    let other = &containers[spec.index_of(container).expect("one of its containers")];
+    match condition {
+        Condition::Create => other.existence != Existence::NotYet,
+        Condition::Start => other.starts > 0,
+        Condition::Complete => other.exit_code().is_some(),
+        Condition::Success => other.exit_code() == Some(0),
+        Condition::Healthy => other.has_been_healthy,
+        Condition::Provisioned => other.has_network,
+    }
 }
 
 fn is_due_a_restart(container: &Container) -> bool {

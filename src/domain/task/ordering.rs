@@ -41,6 +41,22 @@ impl Task {
         each.min_by_key(urgency).unwrap_or(Readiness::Ready)
     }
 
+    /// The pause containers that a container depends on, if it is waiting for nothing else.
+    pub(super) fn only_waits_for_pauses(&self, index: usize, now: Timestamp) -> Option<Vec<usize>> {
+        let mut pauses = Vec::new();
+        for on in &self.spec.containers[index].dependencies {
+            let Some(target) = self.spec.index_of(&on.container) else { continue };
+            match self.condition_of(target, on.condition, now) {
+                Readiness::Ready => {}
+                Readiness::Waiting { .. } if self.spec.containers[target].kind.is_internal() => {
+                    pauses.push(target)
+                }
+                _ => return None,
+            }
+        }
+        Some(pauses)
+    }
+
     fn condition_of(&self, target: usize, condition: Condition, now: Timestamp) -> Readiness {
         let (spec, container) = (&self.spec.containers[target], &self.containers[target]);
         let name = &spec.name;

@@ -281,6 +281,10 @@ impl TaskSpec {
         self.required_capabilities.contains(&RequiredCapability::FaultInjection)
     }
 
+    pub fn has_mounts_by_the_agent(&self) -> bool {
+        self.volumes.values().any(VolumeSource::is_mounted_by_the_agent)
+    }
+
     pub fn holds_a_network(&self, index: usize) -> bool {
         self.containers[index].kind == ContainerKind::NetworkPause
     }

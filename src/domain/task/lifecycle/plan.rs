@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{Policy, Step};
 use crate::domain::task::ordering::Readiness;
-use crate::domain::task::{ContainerPhase, Status, Task, VolumeSource};
+use crate::domain::task::{ContainerPhase, Status, Task};
 
 impl Task {
     /// The steps to begin now. Each container then counts as busy until its outcome is applied.
@@ -60,13 +60,23 @@ impl Task {
 
     /// Unmounting needs the task's network, and ECS detaches a volume once the task is reported STOPPED.
     pub(super) fn may_hold_mounts(&self) -> bool {
-        !self.scratch.stop_hooks_done
-            && self.spec.volumes.values().any(VolumeSource::is_mounted_by_the_agent)
+        !self.scratch.stop_hooks_done && self.spec.has_mounts_by_the_agent()
     }
 
     /// Whether a step that was begun is still wanted. A stopping task abandons its pulls.
     pub fn is_busy_with(&self, index: usize, step: Step) -> bool {
         self.containers[index].scratch.busy == Some(step)
+    }
+
+    /// Creating a container fills its empty volumes and shows in task metadata, so it waits for `dependsOn`.
+    /// Of a pause container it needs only the id, unless its configuration uses the task's network.
+    fn may_create(&self, index: usize, now: Timestamp) -> bool {
+        let needs_network =
+            self.spec.service_connect.is_some() || self.spec.has_mounts_by_the_agent();
+        let has_id = |&pause: &usize| self.containers[pause].status >= Status::Created;
+        self.only_waits_for_pauses(index, now).is_some_and(|pauses| {
+            pauses.is_empty() || (!needs_network && pauses.iter().all(has_id))
+        })
     }
 
     fn next_step(&self, index: usize, policy: Policy, now: Timestamp) -> Option<Step> {
@@ -95,8 +105,12 @@ impl Task {
         let ready = || self.readiness(index, now) == Readiness::Ready;
         match container.status {
             Status::None => Some(Step::Resolve),
-            Status::Resolved => (policy.pull_upfront || ready()).then_some(Step::Pull),
-            Status::Pulled => ready().then_some(Step::Create),
+            Status::Resolved => {
+                let is_due =
+                    policy.pull_upfront || self.only_waits_for_pauses(index, now).is_some();
+                is_due.then_some(Step::Pull)
+            }
+            Status::Pulled => self.may_create(index, now).then_some(Step::Create),
             Status::Created => ready().then_some(Step::Start),
             Status::Running => self.should_restart(index).then_some(Step::Start),
             Status::Stopped => None,

@@ -43,9 +43,9 @@ fn the_pause_container_starts_first_stops_last_and_is_never_reported() {
         steps.map(|step| step.replace(PAUSE, "pause")).collect::<Vec<_>>(),
         [
             "Create pause",
+            "Create app",
             "Start pause",
             "Provision pause",
-            "Create app",
             "Start app",
             "Stop app",
             "Stop pause"
@@ -53,6 +53,27 @@ fn the_pause_container_starts_first_stops_last_and_is_never_reported() {
     );
     assert_eq!(harness.report_lines(), ["RUNNING app=RUNNING", "STOPPED app=STOPPED(143)"]);
     assert_eq!(harness.task.stop_reason, None);
+}
+
+#[test]
+fn only_a_container_that_needs_no_more_than_its_id_is_created_while_the_pause_container_starts() {
+    let position = |harness: &Harness, step: &str| {
+        harness.steps.iter().position(|it| it.replace(PAUSE, "pause") == step).expect(step)
+    };
+    let after_init = json!([{"containerName": "init", "condition": "START"}]);
+    let mut task = awsvpc(json!([{"name": "init"}, {"name": "app", "dependsOn": after_init}]));
+    let mut harness = Harness::of(task.clone());
+    harness.run();
+    assert!(position(&harness, "Pull init") < position(&harness, "Start pause"));
+    assert!(position(&harness, "Create init") < position(&harness, "Provision pause"));
+    assert!(position(&harness, "Start init") > position(&harness, "Provision pause"));
+    assert!(position(&harness, "Pull app") > position(&harness, "Start init"));
+
+    let efs = json!({"fileSystemId": "fs-0123abcd"});
+    task["volumes"] = json!([{"name": "data", "type": "efs", "efsVolumeConfiguration": efs}]);
+    let mut harness = Harness::of(task);
+    harness.run();
+    assert!(position(&harness, "Create init") > position(&harness, "Provision pause"));
 }
 
 #[test]
@@ -69,7 +90,7 @@ fn a_pause_container_failure_becomes_the_stop_reason_of_its_task() {
             .unwrap()
             .starts_with("ContainerNetworkingError: no such link")
     );
-    assert_eq!(harness.steps_taken("Create"), [PAUSE]);
+    assert_eq!(harness.steps_taken("Start"), [PAUSE]);
 
     let mut harness = Harness::of(awsvpc(json!([{"name": "app", "essential": true}])));
     harness.run().exit(PAUSE, 137);
