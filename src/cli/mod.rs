@@ -151,6 +151,11 @@ fn exit_after(result: Result<(), impl std::error::Error>) -> Exit {
     result.map_or_else(|error| fail(&error), |()| Exit::Success)
 }
 
+fn needs_root() -> Exit {
+    eprintln!("ecsd: only root may do this; try again with sudo");
+    Exit::NotPermitted
+}
+
 fn fail(error: &dyn std::error::Error) -> Exit {
     eprintln!("ecsd: {}", crate::domain::util::error_chain(error));
     Exit::Failure

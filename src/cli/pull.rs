@@ -35,8 +35,7 @@ pub struct Arguments {
 
 pub async fn run(Arguments { images }: Arguments) -> Exit {
     if !machine::is_root() {
-        eprintln!("ecsd: only root may do this; try again with sudo");
-        return Exit::NotPermitted;
+        return super::needs_root();
     }
     let (config, _) = Config::read(&super::config::sources_of_this_host().await);
     let images = if images.is_empty() { config.prepull.images.clone() } else { images };

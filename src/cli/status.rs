@@ -1,6 +1,8 @@
 use jiff::Timestamp;
 use serde_json::json;
 
+use strum::IntoEnumIterator;
+
 use super::Exit;
 use super::output::{Cell, Style, Table, count, from_now, print_json};
 use super::unit_status::UnitStatus;
@@ -140,7 +142,7 @@ fn tasks(report: &StatusReport) -> String {
         let tasks = report.tasks.get(stage.name()).filter(|&&tasks| tasks > 0)?;
         Some(format!("{tasks} {}", stage.name()))
     };
-    let parts: Vec<_> = TaskStage::ALL.into_iter().filter_map(of).collect();
+    let parts: Vec<_> = TaskStage::iter().filter_map(of).collect();
     if parts.is_empty() { "none".into() } else { parts.join(", ") }
 }
 

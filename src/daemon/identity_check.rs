@@ -65,7 +65,7 @@ pub fn is_registered_since_boot(identity: &Identity) -> bool {
 /// A task that was live before a reboot does not count.
 pub fn has_live_tasks(contents: &Contents) -> bool {
     contents.identity.as_ref().is_some_and(is_registered_since_boot)
-        && (contents.needs_recovery || contents.tasks.iter().any(Task::is_live))
+        && (contents.needs_recovery || contents.tasks.iter().any(Task::has_active_containers))
 }
 
 /// Publishes the saved state, so that the HTTP servers can answer immediately.

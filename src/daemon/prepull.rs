@@ -21,6 +21,18 @@ pub enum Scope {
     Missing,
 }
 
+struct PullFailure {
+    image: String,
+    cause: String,
+}
+
+impl PullFailure {
+    /// Docker has no code for this, and passes on the kernel's message.
+    fn is_out_of_space(&self) -> bool {
+        self.cause.contains("no space left on device")
+    }
+}
+
 pub struct PrePull {
     pub images: Vec<String>,
     pub scope: Scope,
@@ -34,22 +46,22 @@ pub struct PrePull {
 
 impl PrePull {
     pub async fn run(mut self) {
-        let (mut backoff, mut given_up) = (RETRY_BACKOFF, Vec::new());
+        let (mut backoff, mut given_up) = (RETRY_BACKOFF, Vec::<PullFailure>::new());
         self.incomplete.set("Pre-pulling images");
         loop {
             let pulls =
                 stream::iter(std::mem::take(&mut self.images)).map(|image| self.pull(image));
             let results: Vec<_> = pulls.buffer_unordered(CONCURRENT_PULLS).collect().await;
-            let (failed, errors): (Vec<_>, Vec<_>) =
-                results.into_iter().filter_map(Result::err).unzip();
             // An image that does not fit would fill the disk at each attempt.
-            let may_fit = |(_, error): &(String, &String)| !is_out_of_space(error);
-            self.images =
-                failed.into_iter().zip(&errors).filter(may_fit).map(|(image, _)| image).collect();
-            let all = [&given_up[..], &errors].concat();
+            let (too_large, to_retry): (Vec<_>, Vec<_>) =
+                results.into_iter().filter_map(Result::err).partition(PullFailure::is_out_of_space);
+            given_up.extend(too_large);
+            let all = Vec::from_iter(
+                given_up.iter().chain(&to_retry).map(|it| format!("{}: {}", it.image, it.cause)),
+            );
             self.incomplete
                 .show((!all.is_empty()).then(|| format!("Cannot pre-pull {}", all.join("; "))));
-            given_up.extend(errors.into_iter().filter(|error| is_out_of_space(error)));
+            self.images = to_retry.into_iter().map(|it| it.image).collect();
             self.was_tried.set();
             if self.images.is_empty() {
                 return;
@@ -61,24 +73,17 @@ impl PrePull {
         }
     }
 
-    /// The error has the image, and a message that names it.
-    async fn pull(&self, image: String) -> Result<(), (String, String)> {
+    async fn pull(&self, image: String) -> Result<(), PullFailure> {
         let only_if_missing = self.scope == Scope::Missing || self.was_tried.is_set();
         if only_if_missing && self.puller.has(&image).await {
             return Ok(());
         }
         if let Err(error) = self.puller.pull(&image).await {
             self.outcomes.count("failed");
-            let message = format!("{image}: {}", error_chain(&error));
-            return Err((image, message));
+            return Err(PullFailure { image, cause: error_chain(&error) });
         }
         tracing::info!("Pre-pulled {image}");
         self.outcomes.count("succeeded");
         Ok(())
     }
-}
-
-/// Docker has no code for this, and passes on the kernel's message.
-fn is_out_of_space(error: &str) -> bool {
-    error.contains("no space left on device")
 }

@@ -76,7 +76,7 @@ impl Adoption {
                 }
             }
             let (task_id, short_id) = (task.spec.arn.id(), task.spec.arn.short_id());
-            match self.features.check(&task.spec).err().filter(|_| task.is_live()) {
+            match self.features.check(&task.spec).err().filter(|_| task.has_active_containers()) {
                 None => tracing::info!(task_id, "Task {short_id}: Taken over"),
                 Some(error) => {
                     tracing::warn!(task_id, "Task {short_id}: Taken over, but {error}")

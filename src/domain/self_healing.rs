@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::config::{HealingMode, SelfHealing};
+use super::util::deadline;
 
 /// A fault that nobody has seen for this long, as while the agent was stopped, may have ended meanwhile.
 const MAX_UNOBSERVED: Duration = Duration::from_mins(2);
@@ -23,11 +24,11 @@ pub struct Maintenance {
 /// The host, at one moment.
 #[derive(Debug, Clone, Default)]
 pub struct Inputs {
-    /// The name of a local fault. Nothing outside the host is ever one.
+    /// The name of the failing local condition. An outage outside the host never counts.
     pub fault: Option<&'static str>,
     pub maintenance: Option<Maintenance>,
     /// False just after the agent's start, when a fault or an event may not have been seen yet.
-    pub is_complete: bool,
+    pub is_detection_complete: bool,
     pub is_healthy: bool,
     pub has_live_tasks: bool,
     /// Since our drain, someone else has made the instance ACTIVE, or drained it too.
@@ -88,18 +89,20 @@ impl Healing {
         inputs: &Inputs,
         now: Timestamp,
     ) -> Option<Action> {
-        if self.fault_seen_at.is_some_and(|at| later(at, MAX_UNOBSERVED) < now) {
+        if self.fault_seen_at.is_some_and(|at| deadline(at, MAX_UNOBSERVED) < now) {
             (self.fault_since, self.recovered_since) = (None, None);
         }
-        if inputs.fault.is_some() || inputs.is_complete {
+        if inputs.fault.is_some() || inputs.is_detection_complete {
             self.fault_seen_at = inputs.fault.map(|_| now);
             self.fault_since = inputs.fault.map(|_| self.fault_since.unwrap_or(now));
         }
         let due = self.drain_time(config, inputs).filter(|(at, _)| *at <= now).map(|(_, why)| why);
-        let is_well =
-            inputs.is_complete && inputs.is_healthy && inputs.fault.is_none() && due.is_none();
-        self.recovered_since = is_well.then(|| self.recovered_since.unwrap_or(now));
-        let has_lasted = |since: Timestamp| later(since, config.after) <= now;
+        let is_free_of_faults = inputs.is_detection_complete
+            && inputs.is_healthy
+            && inputs.fault.is_none()
+            && due.is_none();
+        self.recovered_since = is_free_of_faults.then(|| self.recovered_since.unwrap_or(now));
+        let has_lasted = |since: Timestamp| deadline(since, config.after) <= now;
         let has_recovered = self.recovered_since.is_some_and(has_lasted);
         let is_report_only = config.mode == HealingMode::Report;
 
@@ -130,7 +133,7 @@ impl Healing {
     }
 
     pub fn has_just_requested_drain(&self, now: Timestamp) -> bool {
-        self.drain_requested_at.is_some_and(|at| now <= later(at, MAX_UNCONFIRMED))
+        self.drain_requested_at.is_some_and(|at| now <= deadline(at, MAX_UNCONFIRMED))
     }
 
     /// When the instance is to be drained as things stand, and why.
@@ -146,7 +149,7 @@ impl Healing {
     fn fault_deadline(&self, config: &SelfHealing, inputs: &Inputs) -> Option<(Timestamp, String)> {
         let (fault, since) = inputs.fault.zip(self.fault_since)?;
         Some((
-            later(since, config.after + self.jitter(config)),
+            deadline(since, config.after + self.jitter(config)),
             format!("{fault} since {since:.0}"),
         ))
     }
@@ -154,10 +157,6 @@ impl Healing {
     fn jitter(&self, config: &SelfHealing) -> Duration {
         config.jitter * self.jitter_permille.into() / 1000
     }
-}
-
-fn later(time: Timestamp, by: Duration) -> Timestamp {
-    time.checked_add(by).unwrap_or(Timestamp::MAX)
 }
 
 #[cfg(test)]
@@ -184,7 +183,12 @@ mod tests {
     }
 
     fn well() -> Inputs {
-        Inputs { is_complete: true, is_healthy: true, has_live_tasks: true, ..Inputs::default() }
+        Inputs {
+            is_detection_complete: true,
+            is_healthy: true,
+            has_live_tasks: true,
+            ..Inputs::default()
+        }
     }
 
     fn faulty() -> Inputs {

@@ -141,7 +141,7 @@ impl Feature for AppMesh {
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {
         // A task that runs has its rules, whatever is known of its configuration.
-        if !task.is_live() {
+        if !task.has_active_containers() {
             Redirect::of(&task.spec)?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use super::*;
 use crate::domain::config::{Config, FeatureMode};
 use crate::domain::gpu::GpuReport;
 use crate::domain::identity::Placement;
-use crate::health::{Conditions, Heartbeats, OptionMetrics};
+use crate::health::{Conditions, FeatureMetrics, Heartbeats};
 use crate::platform::aws::{Aws, Ecs, Imds};
 use crate::platform::docker::{Docker, DockerError};
 use crate::platform::systemd::Manager;
@@ -31,7 +31,7 @@ pub struct FeatureContext<'a> {
     pub registry: &'a TaskRegistry,
     pub conditions: &'a Conditions,
     pub heartbeats: &'a Heartbeats,
-    pub metrics: &'a OptionMetrics,
+    pub metrics: &'a FeatureMetrics,
     pub gpu_report: &'a watch::Sender<GpuReport>,
 }
 

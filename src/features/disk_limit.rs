@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle};
 use crate::domain::task::{EventKind, Label, StopCode, Task, VolumeSource};
 use crate::domain::util::{error_chain, size};
-use crate::health::OptionMetrics;
+use crate::health::FeatureMetrics;
 use crate::platform::docker::{Docker, WritableLayer};
 use crate::platform::linux::command::{Ended, HostCommand};
 use crate::state::TaskRegistry;
@@ -18,7 +18,7 @@ use crate::state::TaskRegistry;
 const LABEL: Label = Label::DiskLimit;
 const MIN_INTERVAL: Duration = Duration::from_secs(5);
 /// A task with millions of files is measured less often, so that measuring takes a small share of the time.
-const PAUSE_PER_MEASURING_TIME: u32 = 10;
+const INTERVAL_TO_DURATION_RATIO: u32 = 10;
 const DU_TIMEOUT: Duration = Duration::from_mins(10);
 
 /// In bytes.
@@ -44,7 +44,7 @@ pub struct DiskLimit {
     docker: Docker,
     docker_root: PathBuf,
     registry: TaskRegistry,
-    metrics: OptionMetrics,
+    metrics: FeatureMetrics,
 }
 
 impl DiskLimit {
@@ -148,7 +148,7 @@ impl Feature for DiskLimit {
             has_failed = result.is_err();
             let status = result.map(|used| format!("the task uses {}", used.describe()));
             handle.set_label_status(index, LABEL, status);
-            sleep(MIN_INTERVAL.max(began.elapsed() * PAUSE_PER_MEASURING_TIME).min(DU_TIMEOUT))
+            sleep(MIN_INTERVAL.max(began.elapsed() * INTERVAL_TO_DURATION_RATIO).min(DU_TIMEOUT))
                 .await;
         }
     }

@@ -54,7 +54,7 @@ impl ExpandEnv {
     }
 
     async fn fact(&self, task: &Task, fact: Fact) -> Result<Option<String>, FeatureError> {
-        let identity = self.registry.identity().ok_or("the host is not registered")?;
+        let identity = self.registry.require_identity()?;
         Ok(match fact {
             Fact::HostIp if self.imds.is_none() => Some(self.default_source().await?.to_string()),
             Fact::HostIp => {
@@ -90,7 +90,7 @@ impl ExpandEnv {
 /// In host and awsvpc mode, other hosts connect to the container port itself.
 fn host_port(task: &Task, index: usize, port: Port, mapping: usize) -> Result<u16, FeatureError> {
     let spec = &task.spec.containers[index];
-    if task.spec.eni.is_some() || spec.docker.host_config.text("NetworkMode") == Some("host") {
+    if task.spec.eni.is_some() || spec.docker_network_mode() == Some("host") {
         return Ok(port.number);
     }
     let publisher = &task.containers[spec.network_of.unwrap_or(index)];

@@ -51,6 +51,8 @@ pub trait Feature: Send + Sync {
     }
 
     /// Changes the request that creates a container. It is cancelled if the task begins to stop.
+    ///
+    /// The pause container may not be running yet, unless `Task::may_create` waits for it.
     async fn configure_container(
         &self,
         _: &Task,

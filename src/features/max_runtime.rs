@@ -4,6 +4,7 @@ use async_trait::async_trait;
 
 use super::{Capability, Feature, TaskHandle, wall_clock};
 use crate::domain::task::{Label, StopCode, Task};
+use crate::domain::util;
 
 const LABEL: Label = Label::MaxRuntime;
 
@@ -20,7 +21,7 @@ impl Feature for MaxRuntime {
         // From the first container on, so that the limit also ends an init container that hangs.
         let starts = task.spec.known_to_ecs().filter_map(|own| task.containers[own].started_at);
         let Some(began) = starts.min() else { return };
-        let deadline = wall_clock::deadline(began, limit);
+        let deadline = util::deadline(began, limit);
         handle.set_label_status(index, LABEL, Ok(format!("the task stops at {deadline:.0}")));
         wall_clock::sleep_until(deadline).await;
         let written = task.spec.containers[index].extensions().labels[&LABEL].trim();

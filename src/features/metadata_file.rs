@@ -52,7 +52,7 @@ impl MetadataFile {
         seen: Option<&Observation>,
     ) -> Result<PathBuf, FeatureError> {
         let (spec, container) = (&task.spec, &task.spec.containers[index]);
-        let identity = self.registry.identity().ok_or("the host is not registered")?;
+        let identity = self.registry.require_identity()?;
         let mut fields = json!({
             "Cluster": identity.cluster.as_str(),
             "ContainerInstanceARN": identity.instance_arn,

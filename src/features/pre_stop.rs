@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, wall_clock};
 use crate::domain::task::{EventKind, Label, Task};
-use crate::domain::util::error_chain;
+use crate::domain::util::{self, error_chain};
 use crate::health::Outcomes;
 use crate::platform::docker::{Docker, DockerError, ExecState};
 use crate::platform::linux::run_files::RunDirectory;
@@ -32,8 +32,17 @@ struct Run {
 enum CommandError {
     #[error(transparent)]
     Docker(#[from] DockerError),
-    #[error("it was not started, since /run cannot record that, and it must not run twice")]
+    #[error("it was not started, because its exec id could not be saved under /run/ecsd")]
     Unsaved,
+}
+
+/// The names are those in the metrics.
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+enum Outcome {
+    Succeeded,
+    Failed,
+    TimedOut,
 }
 
 pub struct PreStop {
@@ -132,33 +141,33 @@ impl Feature for PreStop {
             None if self.has_exited(task, index).await => return Ok(()),
             None => {
                 handle.add_event(index, EventKind::Progress, "runs its pre-stop command");
-                wall_clock::deadline(Timestamp::now(), timeout)
+                util::deadline(Timestamp::now(), timeout)
             }
         };
         handle.explain_wait(index, format!("{} has until {deadline:.0}", Label::PreStop));
         // After a long outage of the agent, the command may have finished in time.
-        let last_look = wall_clock::deadline(Timestamp::now(), Duration::from_secs(1));
+        let min_deadline = util::deadline(Timestamp::now(), Duration::from_secs(1));
         let result = tokio::select! {
             result = self.run(task, index, command, deadline) => Some(result),
-            () = wall_clock::sleep_until(deadline.max(last_look)) => None,
+            () = wall_clock::sleep_until(deadline.max(min_deadline)) => None,
         };
         RUNS.write(&file_name(task, index), &Run { exec_id: None, deadline });
 
         let (outcome, text) = match result {
-            Some(Ok(0)) => ("succeeded", "succeeded".into()),
-            None => ("timed-out", format!("did not finish within {timeout:?}")),
+            Some(Ok(0)) => (Outcome::Succeeded, "succeeded".into()),
+            None => (Outcome::TimedOut, format!("did not finish within {timeout:?}")),
             // A command such as `nginx -s quit` ends the container, and is killed with it.
             Some(
                 Ok(137) | Err(CommandError::Docker(DockerError::Refused { status: 404 | 409, .. })),
             ) if self.is_exiting(task, index).await => {
-                ("succeeded", "ended with the container".into())
+                (Outcome::Succeeded, "ended with the container".into())
             }
-            Some(Ok(code)) => ("failed", format!("exited with code {code}")),
-            Some(Err(error)) => ("failed", format!("failed: {}", error_chain(&error))),
+            Some(Ok(code)) => (Outcome::Failed, format!("exited with code {code}")),
+            Some(Err(error)) => (Outcome::Failed, format!("failed: {}", error_chain(&error))),
         };
-        let kind = EventKind::warning_if(outcome != "succeeded");
+        let kind = EventKind::warning_if(outcome != Outcome::Succeeded);
         handle.add_event(index, kind, format_args!("had a pre-stop command that {text}"));
-        self.outcomes.count(outcome);
+        self.outcomes.count(outcome.into());
         Ok(())
     }
 

@@ -48,11 +48,11 @@ impl Features {
                 errors.extend(result.err().map(|error| (position, error)));
             }
             // A live task keeps running after a failure, and its next start must know of that.
-            if errors.is_empty() && !pending.is_empty() && !task.is_live() {
+            if errors.is_empty() && !pending.is_empty() && !task.has_active_containers() {
                 report(Preparing(pending.clone()));
             }
         }
-        if task.is_live() {
+        if task.has_active_containers() {
             self.unprepared.lock().insert(task.spec.arn.clone(), errors.keys().copied().collect());
         }
         // Prefer a D-Bus outage to other errors, since the engine retries after one.
@@ -91,7 +91,7 @@ pub(super) fn prefetched(
     result: Result<(), FeatureError>,
 ) -> Result<(), FeatureError> {
     match result {
-        Err(error) if task.is_live() => {
+        Err(error) if task.has_active_containers() => {
             warn(
                 &task.spec.arn,
                 "Cannot prepare a task resource; retrying when a container needs it",

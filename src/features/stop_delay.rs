@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, wall_clock};
 use crate::domain::task::{EventKind, Label, Task};
+use crate::domain::util;
 use crate::health::{Condition, HealthReceiver, Outcomes};
 use crate::platform::aws::Imds;
 use crate::platform::docker::Docker;
@@ -78,7 +79,7 @@ impl Feature for StopDelay {
     ) -> Result<(), FeatureError> {
         let delay = task.stop_by_ecs_began_at().zip(task.stop_delay_of(index));
         let Some((began, (delay, labelled))) = delay else { return Ok(()) };
-        let deadline = wall_clock::deadline(began, delay);
+        let deadline = util::deadline(began, delay);
         if deadline <= Timestamp::now() || task.containers[index].kill_at.is_some() {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! Deadlines that outlast the agent's process, and so are times of day.
+//! Waiting for a wall-clock time, which unlike an `Instant` survives an agent restart.
 
 use std::time::Duration;
 
@@ -6,10 +6,6 @@ use jiff::Timestamp;
 
 /// The clock may be set, or the instance hibernated, during a long wait.
 const RECHECK_INTERVAL: Duration = Duration::from_mins(1);
-
-pub fn deadline(start: Timestamp, length: Duration) -> Timestamp {
-    start.checked_add(length).unwrap_or(Timestamp::MAX)
-}
 
 pub async fn sleep_until(time: Timestamp) {
     while let Ok(left) = Duration::try_from(time.duration_since(Timestamp::now())) {

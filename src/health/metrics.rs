@@ -12,7 +12,7 @@ use crate::domain::task::{Event, EventKind, StopCode, Task};
 #[derive(Clone, Default)]
 pub struct Metrics {
     pub tasks: TaskMetrics,
-    pub options: OptionMetrics,
+    pub features: FeatureMetrics,
     pub throttled_requests: Counter,
     pub shed_connections: Counter,
 }
@@ -37,9 +37,9 @@ impl Outcomes {
     }
 }
 
-/// What the features count that a label or a setting turns on.
+/// The metrics of the features that a label or a setting enables.
 #[derive(Clone)]
-pub struct OptionMetrics {
+pub struct FeatureMetrics {
     pub stop_delays: Outcomes,
     pub pre_stop_commands: Outcomes,
     pub secret_refreshes: Outcomes,
@@ -49,7 +49,7 @@ pub struct OptionMetrics {
     pub self_healing: Outcomes,
 }
 
-impl Default for OptionMetrics {
+impl Default for FeatureMetrics {
     fn default() -> Self {
         Self {
             stop_delays: Outcomes::new("outcome", ["elapsed", "cut-short"]),

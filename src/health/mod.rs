@@ -15,6 +15,6 @@ pub use handles::{
     ConditionHandle, Conditions, HealthReceiver, InstanceStatusHandle, Link, LinkHandle,
 };
 pub use heartbeat::{Heartbeat, Heartbeats};
-pub use metrics::{Metrics, OptionMetrics, Outcomes, TaskMetrics};
+pub use metrics::{FeatureMetrics, Metrics, Outcomes, TaskMetrics};
 pub use options::{HostOptions, TaskCap};
 pub use outage::Outage;

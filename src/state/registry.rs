@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
+use strum::IntoEnumIterator;
 use tokio::sync::watch;
 
 use crate::domain::identity::Identity;
@@ -23,9 +24,17 @@ struct Snapshots {
     endpoints: HashMap<EndpointId, (TaskArn, usize)>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the host is not registered")]
+pub struct NotRegistered;
+
 impl TaskRegistry {
     pub fn identity(&self) -> Option<Arc<Identity>> {
         self.read().identity.clone()
+    }
+
+    pub fn require_identity(&self) -> Result<Arc<Identity>, NotRegistered> {
+        self.identity().ok_or(NotRegistered)
     }
 
     pub fn is_registered(&self) -> bool {
@@ -55,11 +64,10 @@ impl TaskRegistry {
         self.read().tasks.values().any(uses_relay)
     }
 
-    pub fn count_by_stage(&self) -> [(TaskStage, usize); 5] {
+    pub fn count_by_stage(&self) -> Vec<(TaskStage, usize)> {
         let registry = self.read();
-        TaskStage::ALL.map(|stage| {
-            (stage, registry.tasks.values().filter(|task| task.stage() == stage).count())
-        })
+        let count = |stage| registry.tasks.values().filter(|task| task.stage() == stage).count();
+        TaskStage::iter().map(|stage| (stage, count(stage))).collect()
     }
 
     /// The task and the index of the container that a metadata URL names.

@@ -91,7 +91,7 @@ pub async fn unmount_efs_after_cleanup(
     tasks: &[Task],
 ) -> Result<(), HandBackError> {
     let volumes = docker.setup().await?.root.join("volumes");
-    for task in tasks.iter().filter(|task| task.is_live()) {
+    for task in tasks.iter().filter(|task| task.has_active_containers()) {
         for (index, source) in task.spec.volumes.values().enumerate() {
             let VolumeSource::Efs(efs) = source else { continue };
             let (directory, mount_point) = (volumes.join(&efs.docker_name), efs_mount_point(efs));

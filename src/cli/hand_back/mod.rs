@@ -90,8 +90,7 @@ struct HandBack {
 
 pub async fn run(arguments: Arguments) -> Exit {
     if !machine::is_root() {
-        eprintln!("ecsd: only root may do this; try again with sudo");
-        return Exit::NotPermitted;
+        return super::needs_root();
     }
     let sources = super::config::sources_of_this_host().await;
     let hand_back = HandBack { config: Config::read(&sources).0, sources };

@@ -139,7 +139,7 @@ impl Startup<'_> {
             registry: &daemon.registry,
             conditions: &daemon.conditions,
             heartbeats: &daemon.heartbeats,
-            metrics: &daemon.metrics.options,
+            metrics: &daemon.metrics.features,
             gpu_report: &daemon.gpu_report,
         };
         // Docker's probe has not started yet, and self-healing must see a Docker that hangs only here.

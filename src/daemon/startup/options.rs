@@ -47,7 +47,7 @@ impl Startup<'_> {
             puller: HostPuller::new(config, docker, aws.clone()),
             incomplete: self.daemon.conditions.handle(Condition::PrepullIncomplete),
             health: self.daemon.conditions.subscribe(),
-            outcomes: self.daemon.metrics.options.prepulls.clone(),
+            outcomes: self.daemon.metrics.features.prepulls.clone(),
             was_tried: was_tried.clone(),
         };
         let pulling = self.daemon.loops.spawn(prepull.run());
@@ -86,7 +86,7 @@ impl Startup<'_> {
             health: conditions.subscribe(),
             instance_status: conditions.instance_status(),
             condition: conditions.handle(Condition::SelfHealing),
-            actions: metrics.options.self_healing.clone(),
+            actions: metrics.features.self_healing.clone(),
             store,
         };
         loops.spawn(healer.run());

@@ -164,7 +164,7 @@ impl GoAgentState {
         }
         let Definition { spec, json } = Definition::parse(&definition::of(&json, &record, &own))?;
         let task = progress::of(spec, &record, &own, now);
-        if task.is_live() {
+        if task.has_active_containers() {
             let times = own.iter().map(|it| it.started_at).chain([record.known_time]);
             self.last_activity = times.filter_map(Time::get).chain(self.last_activity).max();
         }

@@ -56,7 +56,7 @@ pub fn of(
     task.execution_stopped_at = record.execution_stopped_at.get();
     task.stopped_at = (task.status == Status::Stopped).then_some(changed_at);
 
-    if let Some(invalid) = task.spec.validate().err().filter(|_| !task.is_live()) {
+    if let Some(invalid) = task.spec.validate().err().filter(|_| !task.has_active_containers()) {
         task.fail(StopCode::InvalidTask, invalid.stop_reason(&task.spec.arn));
     }
     task

@@ -38,6 +38,7 @@ impl Task {
             container.features.environment_files = Vec::new();
         }
         self.spec = Arc::new(spec);
+        self.containers.shrink_to_fit();
         for seen in self.containers.iter_mut().flat_map(|container| &mut container.observed) {
             let labels = std::mem::take(&mut seen.labels).into_iter();
             seen.labels = labels.filter(|(name, _)| name.starts_with(ECS_LABELS)).collect();

@@ -1,7 +1,6 @@
 //! A container's `x-ecsd.` Docker labels, with which a task opts into ecsd's own features.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
 use strum::IntoEnumIterator;
@@ -14,10 +13,19 @@ const PREFIX: &str = "x-ecsd.";
 /// Docker knows these by name on every architecture.
 const SIGNALS: [&str; 9] = ["HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "CONT", "WINCH"];
 /// A stop reason is short, and must have room for the advice.
-const MAX_QUOTED_BYTES: usize = 60;
+pub(super) const MAX_QUOTED_BYTES: usize = 60;
 
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::EnumIter, strum::IntoStaticStr,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    strum::Display,
+    strum::EnumIter,
+    strum::IntoStaticStr,
 )]
 #[strum(serialize_all = "kebab-case", prefix = "x-ecsd.")]
 pub enum Label {
@@ -34,12 +42,6 @@ pub enum Label {
 impl Label {
     pub fn name(self) -> &'static str {
         self.into()
-    }
-}
-
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

@@ -6,11 +6,13 @@
 mod admission;
 mod attachment;
 mod compact;
+mod container;
 mod container_features;
 mod credentials;
 mod definition;
 mod eni;
 mod extensions;
+mod failure;
 mod ids;
 mod image;
 mod lifecycle;
@@ -38,6 +40,7 @@ mod volume;
 
 pub use admission::{Admission, AdmissionResult, AvailableResources, Capacity, ResourceAmount};
 pub use attachment::{Attached, Attachment};
+pub use container::{AgentStatus, Container, HeldSignal, LabelStatus};
 pub use container_features::{
     ContainerFeatures, EcrRegistry, ExecAgent, GpuShare, KerberosLeases, LogRouter, Registry,
     SecretRef, SecretStore, is_credential_spec, mps_requirements,
@@ -48,6 +51,7 @@ pub use definition::{
 };
 pub use eni::{Branch, Eni, Mac};
 pub use extensions::{Extensions, Label, LabelError};
+pub use failure::{Failure, FailureKind};
 pub use ids::{CredentialsId, EndpointId, InvalidArn, TaskArn, short_id};
 pub use image::{ImageRef, ImageUse};
 pub use lifecycle::{FeatureUpdate, Outcome, Policy, Step, StepProgress};
@@ -67,9 +71,7 @@ pub use spec::Condition;
 pub use spec::{
     ContainerKind, ContainerSpec, LogDestination, ProxyConfiguration, RequiredCapability, TaskSpec,
 };
-pub use state::{
-    AgentStatus, Container, Failure, FailureKind, HeldSignal, LabelStatus, Status, Task, TaskStage,
-};
+pub use state::{Status, Task, TaskStage};
 pub use stop_cause::StopCode;
 pub use summary::{
     ContainerSummary, HealthCheck, LabelSummary, PortSummary, TaskSummary, TimelineEntry,

@@ -42,7 +42,11 @@ impl Task {
     }
 
     /// The pause containers that a container depends on, if it is waiting for nothing else.
-    pub(super) fn only_waits_for_pauses(&self, index: usize, now: Timestamp) -> Option<Vec<usize>> {
+    pub(super) fn awaited_pause_containers(
+        &self,
+        index: usize,
+        now: Timestamp,
+    ) -> Option<Vec<usize>> {
         let mut pauses = Vec::new();
         for on in &self.spec.containers[index].dependencies {
             let Some(target) = self.spec.index_of(&on.container) else { continue };

@@ -3,12 +3,12 @@
 
 use strum::IntoEnumIterator;
 
+use super::extensions::MAX_QUOTED_BYTES;
 use super::{ContainerSpec, Port, Protocol};
 use crate::domain::util::{closest, truncate};
 
 const NAMESPACE: &str = "ecsd.";
 const HOST_PORT: &str = "host-port.";
-const MAX_QUOTED_BYTES: usize = 60;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::EnumIter, strum::Display)]
 #[strum(serialize_all = "kebab-case")]

@@ -134,10 +134,7 @@ fn container_outline(spec: &ContainerSpec) -> Value {
             "protocol": port.protocol.as_str(),
         }),
     };
-    let dependencies = spec
-        .dependencies
-        .iter()
-        .map(|on| json!({"containerName": on.container, "condition": on.condition.name()}));
+    let dependencies = spec.dependencies.iter().map(|on| on.to_json());
     json!({
         "name": spec.name,
         "containerArn": spec.arn,
@@ -152,11 +149,7 @@ fn container_outline(spec: &ContainerSpec) -> Value {
         "credentialSpecs": spec.features.credential_spec.as_ref().map(|it| [it]),
         "resourceRequirements": spec.features.valid_gpu_share().map(|it| mps_requirements(it.to_json())),
         "healthCheckType": spec.has_health_check.then_some("docker"),
-        "restartPolicy": spec.restart_policy.as_ref().map(|policy| json!({
-            "enabled": true,
-            "ignoredExitCodes": policy.ignored_exit_codes,
-            "restartAttemptPeriod": policy.attempt_period.as_secs(),
-        })),
+        "restartPolicy": spec.restart_policy.as_ref().map(|policy| policy.to_json()),
         "dockerConfig": docker_outline(spec),
     })
 }

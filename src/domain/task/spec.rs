@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::overlay::DockerObject;
 use super::{
@@ -161,6 +162,13 @@ pub struct Dependency {
     pub condition: Condition,
 }
 
+impl Dependency {
+    /// As ECS sends it.
+    pub fn to_json(&self) -> Value {
+        json!({"containerName": self.container, "condition": self.condition.name()})
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Condition {
     Create,
@@ -190,6 +198,17 @@ pub struct RestartPolicy {
     pub ignored_exit_codes: Vec<i32>,
     /// A container that ran for less than this is not restarted.
     pub attempt_period: Duration,
+}
+
+impl RestartPolicy {
+    /// As ECS sends it.
+    pub fn to_json(&self) -> Value {
+        json!({
+            "enabled": true,
+            "ignoredExitCodes": self.ignored_exit_codes,
+            "restartAttemptPeriod": self.attempt_period.as_secs(),
+        })
+    }
 }
 
 /// Something that not every host provides. A task runs only if features provide all that it requires.
@@ -285,6 +304,16 @@ impl TaskSpec {
         self.volumes.values().any(VolumeSource::is_mounted_by_the_agent)
     }
 
+    /// The pause container of an awsvpc task.
+    pub fn network_pause(&self) -> Option<usize> {
+        (0..self.containers.len()).find(|&index| self.holds_a_network(index))
+    }
+
+    /// ECS puts the task's mode in each container's host configuration.
+    pub fn docker_network_mode(&self) -> Option<&str> {
+        self.containers.iter().find_map(ContainerSpec::docker_network_mode)
+    }
+
     pub fn holds_a_network(&self, index: usize) -> bool {
         self.containers[index].kind == ContainerKind::NetworkPause
     }
@@ -297,6 +326,10 @@ impl TaskSpec {
 }
 
 impl ContainerSpec {
+    pub fn docker_network_mode(&self) -> Option<&str> {
+        self.docker.host_config.text("NetworkMode")
+    }
+
     /// Clamped to Docker's bounds. Zero would mean its default of 1024, far more than "no CPU reserved".
     pub fn cpu_shares(&self) -> u64 {
         self.cpu_units.clamp(2, 262_144)

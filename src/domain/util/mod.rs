@@ -10,8 +10,10 @@ pub mod version;
 
 use std::error::Error;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use serde_json::Value;
 
 pub use backoff::{Backoff, jittered};
@@ -44,6 +46,11 @@ pub fn closest<T: ToString>(typed: &str, candidates: impl IntoIterator<Item = T>
     let typed = typed.to_lowercase();
     let edits = |candidate: &T| strsim::osa_distance(&typed, &candidate.to_string().to_lowercase());
     candidates.into_iter().min_by_key(edits)
+}
+
+/// Saturates at the latest time that can be represented.
+pub fn deadline(start: Timestamp, length: Duration) -> Timestamp {
+    start.checked_add(length).unwrap_or(Timestamp::MAX)
 }
 
 /// Such as `1.5GiB`.

@@ -215,7 +215,7 @@ impl Feature for Disk {
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {
-        if !task.is_live() {
+        if !task.has_active_containers() {
             self.check().await?;
             self.image_gc.wait_for_removal().await;
         }

@@ -68,7 +68,8 @@ impl Ebs {
             }
         };
         let is_user = |task: &Arc<Task>| {
-            task.is_live() && ebs(&task.spec.volumes).iter().any(|(_, used)| used.id == volume.id)
+            task.has_active_containers()
+                && ebs(&task.spec.volumes).iter().any(|(_, used)| used.id == volume.id)
         };
         // An earlier run of the agent may have exited between the mount and this step. But a task that is
         // using the volume may have changed its permissions.

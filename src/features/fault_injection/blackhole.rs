@@ -72,11 +72,11 @@ impl Blackhole {
             // IPv4 comes last, so that a blackhole that is reported as running is complete.
             for table in filters(network).rev() {
                 let change = async {
-                    let mut lines = self.unlinking(&table.rules().await?);
+                    let mut lines = self.delete_jump_rules(&table.rules().await?);
                     lines.extend(self.rules(table.family, exempt));
                     table.change(&lines).await
                 };
-                if_needed(network, table.family, change.await)?;
+                ignore_optional_ipv6_error(network, table.family, change.await)?;
             }
             Ok(())
         };
@@ -105,13 +105,13 @@ impl Blackhole {
         lines
     }
 
-    fn unlinking(self, rules: &[String]) -> Vec<String> {
+    fn delete_jump_rules(self, rules: &[String]) -> Vec<String> {
         let jumps = rules.iter().filter(|rule| **rule == format!("-A {}", self.jump()));
         jumps.map(|_| format!("-D {}", self.jump())).collect()
     }
 }
 
-/// Removes the chosen blackholes, complete or not. An error in one address family does not spare the other.
+/// Removes the chosen blackholes, complete or not. Both address families are tried, even if one fails.
 pub async fn remove(
     network: &Network,
     is_chosen: impl Fn(Blackhole) -> bool,
@@ -123,17 +123,17 @@ pub async fn remove(
             let present =
                 rules.iter().filter_map(|rule| Blackhole::of_chain(rule.strip_prefix("-N ")?));
             for blackhole in present.filter(|&it| is_chosen(it)) {
-                lines.extend(blackhole.unlinking(&rules));
+                lines.extend(blackhole.delete_jump_rules(&rules));
                 lines.extend([format!("-F {blackhole}"), format!("-X {blackhole}")]);
             }
             table.change(&lines).await
         };
-        result = result.and(if_needed(network, table.family, removal.await));
+        result = result.and(ignore_optional_ipv6_error(network, table.family, removal.await));
     }
     result
 }
 
-fn if_needed(
+fn ignore_optional_ipv6_error(
     network: &Network,
     family: Family,
     result: Result<(), CommandError>,

@@ -54,7 +54,7 @@ pub struct FaultInjection {
     /// A network's lock is held while its faults are read or changed. `None` is the host's.
     locks: std::sync::Mutex<HashMap<Option<TaskArn>, Weak<Mutex<()>>>>,
     owners: Owners,
-    lift_has_failed: Notify,
+    removal_has_failed: Notify,
 }
 
 impl FaultInjection {
@@ -74,7 +74,7 @@ impl FaultInjection {
             is_ipv6_only: host.config.aws.is_ipv6_only,
             locks: Default::default(),
             owners: Owners::load(),
-            lift_has_failed: Notify::new(),
+            removal_has_failed: Notify::new(),
         }
     }
 
@@ -85,18 +85,14 @@ impl FaultInjection {
     ) -> (StatusCode, Value) {
         // A task of its own, so that a client that hangs up cannot leave a fault half built.
         let work =
-            async move { self.carry_out(operation?, &*task.ok_or(FaultError::UnknownId)?).await };
+            async move { self.execute(operation?, &*task.ok_or(FaultError::UnknownId)?).await };
         match tokio::spawn(work).await.expect("panics abort") {
             Ok(status) => (StatusCode::OK, json!({"Status": status})),
             Err(error) => (error.status(), json!({"Error": error_chain(&error)})),
         }
     }
 
-    async fn carry_out(
-        &self,
-        operation: Operation,
-        task: &Task,
-    ) -> Result<&'static str, FaultError> {
+    async fn execute(&self, operation: Operation, task: &Task) -> Result<&'static str, FaultError> {
         let arn = &task.spec.arn;
         if !task.spec.has_fault_injection() {
             return Err(FaultError::NotEnabled(arn.clone()));
@@ -105,7 +101,7 @@ impl FaultInjection {
         let namespace = &network.namespace;
         let lock = timeout(LOCK_TIMEOUT, self.lock_of(Some(task)).lock_owned());
         let _guard = lock.await.map_err(|_| FaultError::Busy)?;
-        // Checked under the lock, as nothing would lift a fault that starts after the stop hook.
+        // Checked under the lock, as nothing would remove a fault that starts after the stop hook.
         let is_start =
             matches!(operation, Operation::StartBlackhole(..) | Operation::StartShaping(..));
         if is_start && self.registry.task(arn).is_none_or(|task| task.stopping) {
@@ -166,7 +162,7 @@ impl FaultInjection {
     }
 
     async fn network_of(&self, task: &Task) -> Result<Network, FaultError> {
-        let pause = (0..task.containers.len()).find(|&index| task.spec.holds_a_network(index));
+        let pause = task.spec.network_pause();
         match task.spec.eni.as_ref().zip(pause) {
             Some((eni, pause)) => Ok(Network {
                 namespace: pause::network_of(&self.docker, task, pause).await?,
@@ -207,13 +203,13 @@ impl FaultInjection {
         if links.is_empty() {
             return Err(FaultError::NoDefaultRoute);
         }
-        // A crash, or a failed start by the Go agent, may have left a part of a tree.
+        // A crash, or a failed start by the Go agent, may have left a part of a qdisc tree.
         shaping::remove(namespace, |_| true).await?;
         Ok(shaping.start(namespace, &links).await?)
     }
 
-    /// Lifts the faults that are chosen by name, and any tree that was left incomplete.
-    async fn lift(
+    /// Removes the faults that are chosen by name, and any qdisc tree that was left incomplete.
+    async fn remove_faults(
         &self,
         network: &Network,
         is_chosen: impl Fn(&str) -> bool,
@@ -226,8 +222,8 @@ impl FaultInjection {
         Ok(if self.netem_error.is_some() { blackholes } else { blackholes.and(trees) }?)
     }
 
-    /// Lifts the faults that no running task has started, counting `stopping` as stopped.
-    async fn lift_from_host(&self, stopping: Option<&TaskArn>) -> Result<(), FaultError> {
+    /// Removes the faults that no running task has started, counting `stopping` as stopped.
+    async fn remove_host_faults(&self, stopping: Option<&TaskArn>) -> Result<(), FaultError> {
         let _guard = self.lock_of(None).lock_owned().await;
         let mut running = self.registry.tasks();
         running.retain(|task| {
@@ -238,11 +234,11 @@ impl FaultInjection {
                 && task.containers.iter().any(|it| it.status < Status::Stopped)
         });
         let is_unowned =
-            |fault: &str| !running.iter().any(|task| self.owners.includes(fault, task));
-        let result = async { self.lift(&self.host_network()?, is_unowned).await }.await;
+            |fault: &str| !running.iter().any(|task| self.owners.may_have_started(fault, task));
+        let result = async { self.remove_faults(&self.host_network()?, is_unowned).await }.await;
         match result {
             Ok(()) => self.owners.keep_only(&running),
-            Err(_) => self.lift_has_failed.notify_one(),
+            Err(_) => self.removal_has_failed.notify_one(),
         }
         result
     }
@@ -259,12 +255,10 @@ fn state(is_running: bool) -> &'static str {
 /// As Docker reports it, since the definition of a stopped or recovered task no longer says.
 fn docker_network(task: &Task) -> &str {
     let seen = task.containers.iter().flat_map(|container| &container.observed);
-    let asked =
-        || task.spec.containers.iter().find_map(|it| it.docker.host_config.text("NetworkMode"));
     seen.flat_map(|seen| &seen.networks)
         .map(|it| &*it.mode)
         .next()
-        .or_else(asked)
+        .or(task.spec.docker_network_mode())
         .unwrap_or("bridge")
 }
 
@@ -297,11 +291,11 @@ impl Feature for FaultInjection {
     /// A fault may have cut the host off, and no container is left to end it.
     async fn run(&self) {
         loop {
-            self.lift_has_failed.notified().await;
+            self.removal_has_failed.notified().await;
             sleep(RETRY_DELAY).await;
-            if let Err(error) = self.lift_from_host(None).await {
+            if let Err(error) = self.remove_host_faults(None).await {
                 tracing::warn!(
-                    "Cannot lift the network faults of stopped tasks; retrying: {}",
+                    "Cannot remove the network faults of stopped tasks; retrying: {}",
                     error_chain(&error)
                 );
             }
@@ -314,13 +308,13 @@ impl Feature for FaultInjection {
             return Ok(());
         }
         if is_on_host(task) {
-            return Ok(self.lift_from_host(Some(&task.spec.arn)).await?);
+            return Ok(self.remove_host_faults(Some(&task.spec.arn)).await?);
         }
         match self.network_of(task).await {
             Err(FaultError::NetworkMode(_) | FaultError::Pause(PauseError::NotRunning)) => Ok(()),
             network => {
                 let _guard = self.lock_of(Some(task)).lock_owned().await;
-                Ok(self.lift(&network?, |_| true).await?)
+                Ok(self.remove_faults(&network?, |_| true).await?)
             }
         }
     }

@@ -35,7 +35,7 @@ impl Owners {
 
     /// A fault with no record began before this agent did, under the Go agent or just before a crash. Any
     /// task that was running then may have started it.
-    pub fn includes(&self, fault: &str, task: &Task) -> bool {
+    pub fn may_have_started(&self, fault: &str, task: &Task) -> bool {
         let pairs = self.pairs.lock().expect("panics abort");
         if pairs.iter().any(|(name, _)| name == fault) {
             return pairs.contains(&(fault.into(), task.spec.arn.id().into()));

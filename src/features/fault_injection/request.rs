@@ -44,7 +44,7 @@ impl Body {
         Ok(Self(serde_json::from_slice(bytes)?))
     }
 
-    /// With the addresses that it spares.
+    /// With the addresses that it does not affect.
     pub fn blackhole(&self) -> Result<(Blackhole, Vec<IpNet>), RequestError> {
         let blackhole = Blackhole {
             port: self.required("Port", |value| value.as_u64()?.try_into().ok())?,

@@ -84,7 +84,7 @@ impl Firelens {
     }
 
     fn plan(&self, spec: &TaskSpec) -> Result<Plan, FeatureError> {
-        let identity = self.registry.identity().ok_or("the host is not registered")?;
+        let identity = self.registry.require_identity()?;
         Plan::of(spec, &identity).map_err(|error| {
             let prefix = match &error {
                 PlanError::Kind(kind) => format!("Invalid firelens configuration type: {kind}"),

@@ -126,7 +126,7 @@ impl Plan {
         Ok(Self {
             index,
             router,
-            listen: match (&spec.eni, container.docker.host_config.text("NetworkMode")) {
+            listen: match (&spec.eni, container.docker_network_mode()) {
                 (Some(_), _) => Some("127.0.0.1"),
                 (None, None | Some("bridge" | "default")) => Some("0.0.0.0"),
                 (None, Some(_)) => None,

@@ -85,11 +85,11 @@ pub struct Lease {
 }
 
 #[derive(Clone)]
-pub struct Fetcher {
+pub struct CredentialsFetcher {
     pub socket: PathBuf,
 }
 
-impl Fetcher {
+impl CredentialsFetcher {
     /// Without a user, the daemon uses the host's own identity.
     pub async fn add_lease(
         &self,

@@ -4,6 +4,8 @@
 //! that neither the task's stop nor its cleanup depends on the daemon.
 
 mod fetcher;
+mod release;
+mod renewal;
 mod spec;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -12,20 +14,16 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
 use serde_json::Value;
-use tokio::time::sleep;
 
-use self::fetcher::Fetcher;
+use self::fetcher::CredentialsFetcher;
 use self::spec::{CredentialSpec, SpecError, SpecReader};
 use super::aws_client::TaskAwsClient;
 use super::saved_state::SavedState;
-use super::{Capability, Feature, FeatureContext, FeatureError, enabled, warn};
+use super::{Capability, Feature, FeatureContext, FeatureError, enabled};
 use crate::domain::task::{
-    ContainerRequest, KerberosLeases, RequiredCapability, Role, Status, Task, TaskArn,
-    is_credential_spec,
+    ContainerRequest, KerberosLeases, RequiredCapability, Task, TaskArn, is_credential_spec,
 };
-use crate::domain::util::error_chain;
 use crate::platform::linux::command::HostCommand;
 use crate::state::{CredentialStore, TaskRegistry};
 
@@ -47,7 +45,7 @@ enum GmsaError {
 }
 
 pub struct Gmsa {
-    fetcher: Fetcher,
+    fetcher: CredentialsFetcher,
     specs: SpecReader,
     leases: SavedState<SavedLeases>,
     /// For each task, the execution role's access key id with which its tickets were last fetched.
@@ -73,7 +71,7 @@ impl Gmsa {
             );
         }
         Self {
-            fetcher: Fetcher { socket: config.socket.clone() },
+            fetcher: CredentialsFetcher { socket: config.socket.clone() },
             specs: SpecReader {
                 aws_client: aws_client.clone(),
                 region: host.placement.region.clone(),
@@ -132,104 +130,6 @@ impl Gmsa {
             None => Ok(()),
         }
     }
-
-    /// Returns whether all were released.
-    async fn release_unused_leases(&self) -> bool {
-        let mut saved = self.leases.lock().await.clone();
-        let mut in_use = self.registry.tasks();
-        in_use.retain(|task| task.status < Status::Stopped);
-        saved.retain(|id, _| in_use.iter().all(|task| task.spec.arn.id() != id));
-        let mut are_all_released = true;
-        for (task_id, leases) in &saved {
-            for id in leases.keys() {
-                if let Err(error) = self.fetcher.delete_lease(id).await {
-                    tracing::warn!(task_id, "Cannot release the Kerberos lease {id}: {error}");
-                    if error.is_outage() {
-                        are_all_released = false;
-                        continue;
-                    }
-                }
-                let mut saved = self.leases.lock().await;
-                saved.entry(task_id.clone()).or_default().remove(id);
-                saved.retain(|_, leases| !leases.is_empty());
-                if let Err(error) = saved.save().await {
-                    tracing::warn!(
-                        task_id,
-                        "Cannot record the release of a Kerberos lease: {}",
-                        error_chain(&error)
-                    );
-                }
-            }
-        }
-        are_all_released
-    }
-
-    async fn keep_releasing(&self) {
-        let mut changes = self.registry.changes();
-        loop {
-            if self.release_unused_leases().await {
-                // The timeout is for a lease that is added after its task's last change.
-                let _ = tokio::time::timeout(RETRY_DELAY, changes.changed()).await;
-            } else {
-                sleep(RETRY_DELAY).await;
-            }
-        }
-    }
-
-    /// Identifies the execution role's current keys.
-    fn keys_of(&self, task: &TaskArn) -> Option<String> {
-        let grant = self.credential_store.of_task(task, Role::Execution)?;
-        grant.credentials.as_ref().map(|keys| keys.access_key_id.clone())
-    }
-
-    /// The daemon keeps no password, so it cannot renew a domainless ticket by itself. Returns false if
-    /// the renewal should be tried again soon.
-    async fn renew_if_due(&self, task: &Task) -> bool {
-        let arn = &task.spec.arn;
-        let names: BTreeSet<_> =
-            spec_names(task).filter(|name| spec::is_domainless(name)).collect();
-        if names.is_empty() || !task.is_live() || task.stopping {
-            return true;
-        }
-        let Some(keys) = self.keys_of(arn) else { return true };
-        if self.renewed.lock().expect("panics abort").get(arn) == Some(&keys) {
-            return true;
-        }
-        let (mut users, mut is_settled) = (Vec::new(), true);
-        for name in names {
-            match self.read_spec(arn, name).await {
-                Ok(spec) => users.extend(spec.user.filter(|it| !users.contains(it))),
-                Err(error) => {
-                    warn(arn, "Cannot renew its Kerberos tickets; retrying", &error);
-                    is_settled = false;
-                }
-            }
-        }
-        for user in users {
-            if let Err(error) = self.fetcher.renew(&user).await {
-                warn(arn, "Cannot renew its Kerberos tickets", &error);
-                // A refusal waits for the next keys. Repeating a wrong password could lock the user out.
-                is_settled &= !error.is_outage();
-            }
-        }
-        if is_settled {
-            self.renewed.lock().expect("panics abort").insert(arn.clone(), keys);
-        }
-        is_settled
-    }
-
-    async fn keep_renewing(&self) {
-        let (mut keys, mut tasks) = (self.credential_store.changes(), self.registry.changes());
-        loop {
-            let all = self.registry.tasks();
-            if join_all(all.iter().map(|task| self.renew_if_due(task))).await.contains(&false) {
-                let _ = tokio::time::timeout(RETRY_DELAY, keys.changed()).await;
-            } else {
-                drop(all);
-                tokio::select! { _ = keys.changed() => {}, _ = tasks.changed() => {} }
-            }
-        }
-    }
 }
 
 async fn is_domain_joined() -> bool {
@@ -238,13 +138,6 @@ async fn is_domain_joined() -> bool {
         .run()
         .await
         .is_ok_and(|realms| realms.contains("domain-name"))
-}
-
-fn spec_names(task: &Task) -> impl Iterator<Item = &str> {
-    task.spec
-        .containers
-        .iter()
-        .filter_map(|container| container.features.credential_spec.as_deref())
 }
 
 /// Active Directory ignores case, and a machine account's name may end in a dollar sign.
@@ -272,7 +165,7 @@ impl Feature for Gmsa {
     }
 
     async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {
-        let (arn, keys) = (&task.spec.arn, self.keys_of(&task.spec.arn));
+        let (arn, keys) = (&task.spec.arn, self.execution_key_id(&task.spec.arn));
         let uncreated = task.each_container().filter(|(_, container)| container.observed.is_none());
         let names: BTreeSet<_> =
             uncreated.filter_map(|(spec, _)| spec.features.credential_spec.as_deref()).collect();
@@ -283,7 +176,7 @@ impl Feature for Gmsa {
                 specs.push((name, self.read_spec(arn, name).await?));
             }
         }
-        if let Some(keys) = keys.filter(|_| !specs.is_empty() && !task.is_live()) {
+        if let Some(keys) = keys.filter(|_| !specs.is_empty() && !task.has_active_containers()) {
             self.renewed.lock().expect("panics abort").insert(arn.clone(), keys);
         }
         let (domainless, joined): (Vec<_>, Vec<_>) =

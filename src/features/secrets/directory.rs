@@ -25,7 +25,7 @@ const SELINUX_LABEL: &str = "security.selinux";
 pub struct RefreshState {
     pub fetched_at: Timestamp,
     /// A file has changed, and the container has not been signalled since.
-    pub owes_signal: bool,
+    pub is_signal_pending: bool,
 }
 
 pub struct SecretDirectory(PathBuf);

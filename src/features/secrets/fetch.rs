@@ -67,11 +67,11 @@ pub struct Source {
 
 pub type Values = BTreeMap<Source, Secret>;
 
-pub struct Fetcher {
+pub struct SecretFetcher {
     pub aws_client: TaskAwsClient,
 }
 
-impl Fetcher {
+impl SecretFetcher {
     /// Returns a value for the [`source`] of each secret.
     pub async fn fetch(
         &self,

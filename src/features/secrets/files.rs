@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::directory::{self, RefreshState, SecretDirectory};
 use super::{Secrets, Values, source};
 use crate::domain::task::{ContainerRequest, EventKind, Label, SecretRef, Task, TaskSpec};
-use crate::domain::util::error_chain;
+use crate::domain::util::{self, error_chain};
 use crate::features::files::FileError;
 use crate::features::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, wall_clock};
 use crate::health::Outcomes;
@@ -54,30 +54,36 @@ impl SecretFiles {
         Ok(write_files(task, index, &values)?)
     }
 
-    async fn signal_if_owed(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
+    async fn send_pending_signal(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
         let directory = SecretDirectory::of(&task.spec.arn, index);
         let state = directory.state();
         // A container that is shutting down must not be told to reload.
         let is_stopping = self.registry.task(&task.spec.arn).is_none_or(|task| task.stopping);
         if let Some(signal) = &task.spec.containers[index].extensions().secret_signal
-            && state.owes_signal
+            && state.is_signal_pending
             && !is_stopping
         {
             self.docker.signal(task.containers[index].docker_ref(), signal).await?;
-            directory.set_state(&RefreshState { owes_signal: false, ..state })?;
+            directory.set_state(&RefreshState { is_signal_pending: false, ..state })?;
         }
         Ok(())
     }
 
-    async fn keep_fresh(&self, task: &Task, index: usize, interval: Duration, handle: &TaskHandle) {
+    async fn refresh_periodically(
+        &self,
+        task: &Task,
+        index: usize,
+        interval: Duration,
+        handle: &TaskHandle,
+    ) {
         let directory = SecretDirectory::of(&task.spec.arn, index);
         let started_at = task.containers[index].running_since().unwrap_or_default();
         let mut last_error = None;
         loop {
             // A process that has just started may have no handler for the signal yet.
-            let RefreshState { fetched_at, owes_signal } = directory.state();
-            if last_error.is_none() && !owes_signal {
-                let due = wall_clock::deadline(fetched_at.max(started_at), interval);
+            let RefreshState { fetched_at, is_signal_pending } = directory.state();
+            if last_error.is_none() && !is_signal_pending {
+                let due = util::deadline(fetched_at.max(started_at), interval);
                 let status = format!("fetched at {fetched_at:.0}, next at {due:.0}");
                 handle.set_label_status(index, Label::SecretRefresh, Ok(status));
                 wall_clock::sleep_until(due).await;
@@ -92,7 +98,7 @@ impl SecretFiles {
                 }
                 Err(_) => self.refreshes.count("failed"),
             }
-            let signalled = self.signal_if_owed(task, index).await;
+            let signalled = self.send_pending_signal(task, index).await;
             let error = (refreshed
                 .err()
                 .map(|it| format!("keeps its old secrets: {}", error_chain(&*it))))
@@ -104,7 +110,7 @@ impl SecretFiles {
                 handle.set_label_status(index, Label::SecretRefresh, Err(error.clone()));
             }
             last_error = error;
-            if last_error.is_some() || directory.state().owes_signal {
+            if last_error.is_some() || directory.state().is_signal_pending {
                 sleep(interval.min(MAX_RETRY_DELAY)).await;
             }
         }
@@ -126,7 +132,7 @@ fn write_files(task: &Task, index: usize, values: &Values) -> Result<Vec<String>
     directory.create()?;
     let has_signal = task.spec.containers[index].extensions().secret_signal.is_some();
     let mut state = directory.state();
-    state.owes_signal |= has_signal && !changed.is_empty();
+    state.is_signal_pending |= has_signal && !changed.is_empty();
     // First, so that a crash cannot lose the signal.
     directory.set_state(&state)?;
     changed.iter().try_for_each(|(name, value)| directory.write(name, value))?;
@@ -201,15 +207,14 @@ impl Feature for SecretFiles {
             return Err(SOURCES_LOST.into());
         }
         let interval = task.spec.containers[index].extensions().secret_refresh;
-        let is_due =
-            |it| wall_clock::deadline(directory.state().fetched_at, it) <= Timestamp::now();
+        let is_due = |it| util::deadline(directory.state().fetched_at, it) <= Timestamp::now();
         if !files_of(&task.spec, index).iter().all(|file| directory.has(&file.name)) {
             write_files(task, index, &*self.secrets.values(&task.spec).await?)?;
         } else if interval.is_some_and(is_due) {
-            // It may have exited because its password is out of date. If this fails, it has the old one.
+            // The container may have exited because its password expired. On failure it keeps the old value.
             let _ = timeout(REFRESH_AT_START_TIMEOUT, self.refresh(task, index)).await;
         }
-        Ok(directory.set_state(&RefreshState { owes_signal: false, ..directory.state() })?)
+        Ok(directory.set_state(&RefreshState { is_signal_pending: false, ..directory.state() })?)
     }
 
     async fn while_running(
@@ -225,7 +230,7 @@ impl Feature for SecretFiles {
         } else if let Some(interval) =
             extensions.secret_refresh.filter(|_| has_directory(task, index))
         {
-            self.keep_fresh(task, index, interval, handle).await;
+            self.refresh_periodically(task, index, interval, handle).await;
         }
         Ok(())
     }

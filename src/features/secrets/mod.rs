@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::fetch::{Fetcher, SecretError, Values, source};
+use self::fetch::{SecretError, SecretFetcher, Values, source};
 pub use self::files::SecretFiles;
 use super::aws_client::{PerTaskCache, TaskAwsClient};
 use super::preparation::prefetched;
@@ -18,13 +18,16 @@ use super::{Capability, Feature, FeatureError, firelens};
 use crate::domain::task::{ContainerRequest, SecretRef, Step, Task, TaskSpec};
 
 pub struct Secrets {
-    fetcher: Fetcher,
+    fetcher: SecretFetcher,
     values: PerTaskCache<Values>,
 }
 
 impl Secrets {
     pub fn new(aws_client: &TaskAwsClient) -> Self {
-        Self { fetcher: Fetcher { aws_client: aws_client.clone() }, values: PerTaskCache::new() }
+        Self {
+            fetcher: SecretFetcher { aws_client: aws_client.clone() },
+            values: PerTaskCache::new(),
+        }
     }
 
     /// Docker quotes a log option that it rejects.

@@ -73,7 +73,7 @@ impl ServiceConnect {
     ) -> Result<(), FeatureError> {
         // Only the proxy waits for the relay, so images are pulled meanwhile.
         self.relay.until_healthy().await.map_err(|error| TaskFailure(error.into()))?;
-        let identity = self.registry.identity().ok_or("the host is not registered")?;
+        let identity = self.registry.require_identity()?;
         let logs_to_files = request.log_driver().is_none();
         HostDirectories(task.spec.arn.id())
             .add_mounts(request, &identity.instance_arn, logs_to_files)

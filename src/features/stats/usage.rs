@@ -137,7 +137,7 @@ impl Stats {
         for task in self.registry.tasks().iter().filter(|task| task.status < Status::Stopped) {
             let id = task.spec.arn.id();
             let mut history = earlier.remove(id).unwrap_or_default();
-            tasks.extend(task.is_live().then(|| read(task, &mut history)));
+            tasks.extend(task.has_active_containers().then(|| read(task, &mut history)));
             histories.insert(id.into(), history);
         }
         Usage { taken_at: Timestamp::now(), tasks }

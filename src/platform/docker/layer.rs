@@ -11,7 +11,7 @@ use super::error::if_present;
 use super::{Docker, DockerError, LONG_TIMEOUT};
 
 pub enum WritableLayer {
-    /// With `overlay2`, whose size by Docker would count a sparse file in full.
+    /// With `overlay2`. The caller measures it, because Docker counts a sparse file at its full length.
     Directory(PathBuf),
     /// Other storage drivers do not name a directory.
     Bytes(u64),

@@ -62,7 +62,7 @@ pub fn restore_run_files() {
     }
 }
 
-/// A directory with one run file per item. Its owner rewrites them if they are deleted.
+/// A directory with one run file per item. `whenever_deleted` lets its owner restore them.
 pub struct RunDirectory(pub &'static str);
 
 impl RunDirectory {

@@ -125,8 +125,9 @@ impl StatusReport {
             relay,
             tasks: registry
                 .count_by_stage()
+                .into_iter()
                 .map(|(stage, count)| (stage.name().into(), count))
-                .into(),
+                .collect(),
             unreported_changes: *server.unreported_changes.borrow(),
             available: *server.available_resources.borrow(),
             options: server.options.get().cloned(),

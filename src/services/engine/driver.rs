@@ -71,7 +71,7 @@ pub struct Driver {
     held: Vec<HeldStep>,
     mailbox: Mailbox,
     feature_workers: FeatureWorkers,
-    stage: DriverState,
+    state: DriverState,
     has_begun_stop_hooks: bool,
     /// Held until the first save.
     definition: Option<String>,
@@ -98,7 +98,7 @@ impl Driver {
             held: Vec::new(),
             feature_workers: FeatureWorkers::new(mailbox.clone()),
             mailbox,
-            stage: DriverState::Unprepared,
+            state: DriverState::Unprepared,
             has_begun_stop_hooks: task.status == Status::Stopped,
             saved: definition.is_none().then(|| Progress::of(&task)),
             accepted_at: (definition.is_some() && !task.admitted).then(Instant::now),
@@ -123,7 +123,7 @@ impl Driver {
                 self.compact();
                 return Exit::Idle { cleanup_at, inbox };
             }
-            let pause = self.context.time_until(next.into_iter().chain(cleanup_at).min());
+            let until_next = self.context.time_until(next.into_iter().chain(cleanup_at).min());
             let awaits_save = !self.held.is_empty() && !records.is_saved(&arn);
             tokio::select! {
                 biased;
@@ -141,7 +141,7 @@ impl Driver {
                 },
                 Some(message) = inbox.recv() => self.handle_message(message),
                 () = records.until_saved(&arn), if awaits_save => {}
-                () = tokio::time::sleep(pause) => {}
+                () = tokio::time::sleep(until_next) => {}
             }
         }
     }
@@ -164,7 +164,7 @@ impl Driver {
             ),
             TaskMessage::Feature(update) => self.task.record_feature_update(update),
             TaskMessage::Preparing(features) => {
-                if let DriverState::Preparing(pending) = &mut self.stage {
+                if let DriverState::Preparing(pending) = &mut self.state {
                     *pending = Some(features);
                 }
             }
@@ -193,8 +193,8 @@ impl Driver {
             .map(|(index, step)| (index, step, self.record_intent(index, step)))
             .collect();
         self.measure_start(&reports);
-        let take_stopping_status_change = self.take_stopping_status_change();
-        if take_stopping_status_change && self.task.status == Status::Stopped {
+        let has_new_stopping_status = self.take_stopping_status_change();
+        if has_new_stopping_status && self.task.status == Status::Stopped {
             self.revoke_role();
         }
 
@@ -203,7 +203,7 @@ impl Driver {
             journal::log(&self.task, event);
             self.context.metrics.count(&self.task, event);
         }
-        if !matches!(self.stage, DriverState::CleaningUp) {
+        if !matches!(self.state, DriverState::CleaningUp) {
             self.context.registry.publish(&self.task);
             self.save(reports, events, now).await;
         }
@@ -211,7 +211,7 @@ impl Driver {
             self.context.records.confirm(&self.task.spec.arn, done);
         }
         // Only after the save. Otherwise a crash could revive this task beside the one that got its resources.
-        if take_stopping_status_change {
+        if has_new_stopping_status {
             self.context.resources.leave(&self.task);
         }
 
@@ -236,7 +236,7 @@ impl Driver {
 
     fn plan_steps(&mut self, now: Timestamp) -> Vec<(usize, Step)> {
         let (features, spec) = (&self.context.features, self.task.spec.clone());
-        let is_prepared = |index, step| match &self.stage {
+        let is_prepared = |index, step| match &self.state {
             DriverState::Prepared => true,
             DriverState::Preparing(Some(pending)) => {
                 features.is_prepared_for(pending, &spec, index, step)
@@ -288,7 +288,7 @@ impl Driver {
 
     /// Whether preparation is to begin in this turn.
     fn plan_preparation(&mut self, now: Timestamp) -> bool {
-        if !matches!(self.stage, DriverState::Unprepared)
+        if !matches!(self.state, DriverState::Unprepared)
             || !self.task.wants_to_start_something(self.policy, now)
         {
             return false;
@@ -383,11 +383,15 @@ impl Driver {
     }
 
     fn prepare(&mut self) {
-        self.stage = DriverState::Preparing(None);
+        self.state = DriverState::Preparing(None);
         let (began, mailbox) = (Instant::now(), self.mailbox.clone());
         self.spawn(|context, task| async move {
             let result = steps::prepare(&context, &task, &mailbox).await;
-            Done::Preparation { result, took: began.elapsed(), was_live: task.is_live() }
+            Done::Preparation {
+                result,
+                took: began.elapsed(),
+                was_live: task.has_active_containers(),
+            }
         });
     }
 
@@ -401,7 +405,7 @@ impl Driver {
             )),
             Err(cause) => return self.task.fail(StopCode::ResourceFailed, cause),
         }
-        self.stage = DriverState::Prepared;
+        self.state = DriverState::Prepared;
     }
 
     fn run_stop_hooks_if_due(&mut self) {
@@ -419,14 +423,14 @@ impl Driver {
         let is_disk_low = self.context.health.has(Condition::DiskLow);
         let wait = if is_disk_low { Duration::ZERO } else { self.cleanup_wait };
         let due = self.task.stopped_at?.checked_add(wait).ok()?;
-        if now >= due && self.work.is_empty() && !matches!(self.stage, DriverState::CleaningUp) {
-            self.stage = DriverState::CleaningUp;
+        if now >= due && self.work.is_empty() && !matches!(self.state, DriverState::CleaningUp) {
+            self.state = DriverState::CleaningUp;
             self.spawn(|context, task| async move {
                 cleanup::run(&context, &task).await;
                 Done::Cleanup
             });
         }
-        (now < due && !matches!(self.stage, DriverState::CleaningUp)).then_some(due)
+        (now < due && !matches!(self.state, DriverState::CleaningUp)).then_some(due)
     }
 
     /// `work` gets a copy of the task's current state.

@@ -4,7 +4,8 @@ use std::pin::pin;
 
 use tokio::time::timeout;
 
-use super::steps::{Attempt, RETRY_DELAY, hook_failure, is_stopping, observe};
+use super::inspect::observe;
+use super::steps::{Attempt, RETRY_DELAY, hook_failure, is_stopping};
 use super::{Context, images};
 use crate::domain::task::{
     Container, ContainerRequest, Failure, FailureKind, Observation, Outcome, RequestContext,

@@ -15,12 +15,14 @@ mod driver;
 mod feature_workers;
 mod images;
 mod inbox;
+mod inspect;
 mod intake;
 mod journal;
 mod launch;
 mod orphans;
 mod resources;
 mod steps;
+mod stop;
 mod traits;
 
 use std::collections::BTreeMap;

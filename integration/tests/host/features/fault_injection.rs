@@ -144,7 +144,7 @@ fn a_blackhole_drops_one_port_of_one_task_and_outlasts_the_agent_and_a_hand_back
 }
 
 #[test]
-fn a_fault_on_the_hosts_network_is_lifted_when_its_task_stops() {
+fn a_fault_on_the_hosts_network_is_removed_when_its_task_stops() {
     let host = Host::builder().start();
     let (first, second, third) = (on_host("first"), on_host("second"), on_host("third"));
     for (task, port) in [(&first, 81), (&second, 82), (&third, 82)] {
@@ -171,7 +171,7 @@ fn a_fault_on_the_hosts_network_is_lifted_when_its_task_stops() {
     host.sh("systemctl restart --no-block ecs");
     host.end_container(&third, "app", 0);
     host.ecs.await_stopped(&third);
-    wait::until("every fault to be lifted", || chains(&host).is_empty());
+    wait::until("every fault to be removed", || chains(&host).is_empty());
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn a_fault_spares_the_agents_port_and_goes_with_its_task_despite_failures_and_la
     host.ecs.stop(&first);
     assert_eq!(chains(&host), "egress-tcp-51679 ingress-tcp-51679");
     host.sh("rm /run/fail");
-    wait::until("both faults to be lifted", || chains(&host).is_empty());
+    wait::until("both faults to be removed", || chains(&host).is_empty());
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn start_with_service_task() -> (Host, Task, Role) {
 #[test]
 fn a_task_protects_itself_under_its_own_role() {
     let (host, task, _) = start_with_service_task();
-    protection_is_set_read_and_lifted(&host, &task);
+    protection_is_set_read_and_removed(&host, &task);
     a_malformed_request_does_not_reach_ecs(&host, &task);
 }
 
@@ -47,7 +47,7 @@ fn protection_calls_use_rotated_credentials() {
     new_keys_are_used_also_after_a_restart(&host, &task, &role);
 }
 
-fn protection_is_set_read_and_lifted(host: &Host, task: &Task) {
+fn protection_is_set_read_and_removed(host: &Host, task: &Task) {
     let unprotected = json!({"protection": {"TaskArn": task.arn(), "ProtectionEnabled": false, "ExpirationDate": null}});
     assert_eq!(get(host, task).json(), unprotected);
 

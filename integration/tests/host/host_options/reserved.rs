@@ -59,7 +59,7 @@ fn assert_capped(builder: Builder) {
 
     host.write_config(&format!("{settings}\nECSD_ENFORCE_RESERVED=false"));
     host.restart_agent();
-    wait::until("the cap to be lifted", || limits(&host) == [None, None]);
+    wait::until("the cap to be removed", || limits(&host) == [None, None]);
 
     host.write_config(&format!("ECSD_RESERVED_CPU={}", cpu_units + 1));
     assert_says(&host, "ecsd config check", 1, &["ECSD_RESERVED_CPU is", "lower it"]);

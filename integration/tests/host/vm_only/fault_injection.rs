@@ -146,7 +146,7 @@ fn on_the_hosts_network_a_start_is_all_or_nothing_and_ends_with_its_task() {
 
     host.kill_agent();
     host.ecs.stop(&task);
-    wait::until("the fault to be lifted", || roots().is_empty());
+    wait::until("the fault to be removed", || roots().is_empty());
     assert_eq!(impact(&host.network, &subnet, BEYOND_V4), (0, 0));
     prove_agent_works(&host);
 }

@@ -78,7 +78,7 @@ fn s3_files_is_mounted_from_the_tasks_network() {
     host.kill_agent();
     assert_shares_files(&host, &task, &files.directory, eni.ipv4());
 
-    // The fault is lifted first, so the unmount does not wait for the server.
+    // The fault is removed first, so the unmount does not wait for the server.
     Faults::of(&host, &task).expect(BLACKHOLE, "start", &blackhole("egress", 2049, &[]), "running");
     host.ecs.stop(&task);
     assert_nothing_is_mounted(&host);

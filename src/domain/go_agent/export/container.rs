@@ -25,17 +25,12 @@ pub fn record(export: &Export, task: &Task, index: usize, statuses: Statuses) ->
     let is_own = |name: &str| {
         task.spec.index_of(name).is_some_and(|it| !task.spec.containers[it].kind.is_internal())
     };
-    let dependencies = (spec.dependencies.iter().filter(|on| is_own(&on.container)))
-        .map(|on| json!({"containerName": on.container, "condition": on.condition.name()}));
+    let dependencies =
+        (spec.dependencies.iter().filter(|on| is_own(&on.container))).map(|on| on.to_json());
     let mounts = spec.mounts.iter().map(
         |it| json!({"sourceVolume": it.volume, "containerPath": it.path, "readOnly": it.read_only}),
     );
-    let policy = spec.restart_policy.as_ref().map(|policy| {
-        json!({
-            "enabled": true, "ignoredExitCodes": policy.ignored_exit_codes,
-            "restartAttemptPeriod": policy.attempt_period.as_secs(),
-        })
-    });
+    let policy = spec.restart_policy.as_ref().map(|policy| policy.to_json());
     let last_restart = container.running_since().filter(|_| container.restarts > 0);
     let failure = container.failure.as_ref().map(|failure| {
         let (name, error) = failure.0.split_once(": ").unwrap_or(("UnknownError", &failure.0));

@@ -14,7 +14,7 @@ const DRAIN_REQUEST: &str = "http://localhost/drain_listeners?inboundonly";
 pub fn add_to(record: &mut Value, task: &Task, host: &HostFacts) {
     record["NetworkMode"] = mode(&task.spec).into();
     if let Some(eni) = &task.spec.eni {
-        let pause = (0..task.containers.len()).find(|&index| task.spec.holds_a_network(index));
+        let pause = task.spec.network_pause();
         let process =
             pause.and_then(|it| host.pause_processes.get(task.containers[it].docker_id()?));
         let address = task.bridge_address.filter(|_| task.status < Status::Stopped);
@@ -48,13 +48,13 @@ fn app_mesh(proxy: &ProxyConfiguration) -> Value {
     proxy.properties.iter().filter_map(field).collect()
 }
 
-/// ECS also puts the task's mode in each container's host configuration.
 fn mode(spec: &TaskSpec) -> &str {
-    let of_containers =
-        || spec.containers.iter().find_map(|it| it.docker.host_config.text("NetworkMode"));
     match spec.eni {
         Some(_) => "awsvpc",
-        None => of_containers().filter(|mode| matches!(*mode, "host" | "none")).unwrap_or("bridge"),
+        None => spec
+            .docker_network_mode()
+            .filter(|mode| matches!(*mode, "host" | "none"))
+            .unwrap_or("bridge"),
     }
 }
 

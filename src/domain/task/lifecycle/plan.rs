@@ -68,13 +68,13 @@ impl Task {
         self.containers[index].scratch.busy == Some(step)
     }
 
-    /// Creating a container fills its empty volumes and shows in task metadata, so it waits for `dependsOn`.
-    /// Of a pause container it needs only the id, unless its configuration uses the task's network.
+    /// Creation waits for `dependsOn`, because it populates empty volumes and shows in task metadata. A pause
+    /// container only has to exist, except with Service Connect or a volume that the agent mounts.
     fn may_create(&self, index: usize, now: Timestamp) -> bool {
         let needs_network =
             self.spec.service_connect.is_some() || self.spec.has_mounts_by_the_agent();
         let has_id = |&pause: &usize| self.containers[pause].status >= Status::Created;
-        self.only_waits_for_pauses(index, now).is_some_and(|pauses| {
+        self.awaited_pause_containers(index, now).is_some_and(|pauses| {
             pauses.is_empty() || (!needs_network && pauses.iter().all(has_id))
         })
     }
@@ -107,7 +107,7 @@ impl Task {
             Status::None => Some(Step::Resolve),
             Status::Resolved => {
                 let is_due =
-                    policy.pull_upfront || self.only_waits_for_pauses(index, now).is_some();
+                    policy.pull_upfront || self.awaited_pause_containers(index, now).is_some();
                 is_due.then_some(Step::Pull)
             }
             Status::Pulled => self.may_create(index, now).then_some(Step::Create),

@@ -219,7 +219,7 @@ impl RelaySupervisor {
             return Ok(());
         }
         if Plan::read().is_none() {
-            let identity = self.registry.identity().ok_or("the host is not registered")?;
+            let identity = self.registry.require_identity()?;
             PLAN.write(&self.plan(&identity).await?);
         }
         if !self.systemd.is_down(UNIT).await? {

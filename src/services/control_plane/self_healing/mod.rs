@@ -136,7 +136,7 @@ impl SelfHealer {
         let needs_tasks = matches!(stage, HealingStage::Drained { .. });
         Inputs {
             fault: faults.find(|&fault| health.has(fault)).map(Condition::name),
-            is_complete: uptime >= DETECTION_TIME,
+            is_detection_complete: uptime >= DETECTION_TIME,
             // An event may still be scheduled.
             is_healthy: health.is_healthy() && known.is_some(),
             maintenance: known.flatten(),

@@ -12,7 +12,7 @@ use crate::features::SavedState;
 use crate::platform::linux::run_files::RunFile;
 
 const NAME: &str = "self-healing";
-/// The copy that counts, since the fault may be the disk's.
+/// Read first, because the disk may be what has failed.
 const SINCE_BOOT: RunFile = RunFile(NAME);
 const DISK_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -118,7 +118,8 @@ impl AgentMetrics {
 
     fn register_tasks(&self, registry: &mut Registry) {
         let (tasks, metrics) = (&self.lookups.registry, self.metrics.tasks.clone());
-        let stages = tasks.count_by_stage().map(|(stage, count)| (stage.name(), count as i64));
+        let stages =
+            tasks.count_by_stage().into_iter().map(|(stage, count)| (stage.name(), count as i64));
         registry.register("tasks", "Tasks on this host", gauges("state", stages));
         let tasks = tasks.tasks();
         let running = tasks

@@ -9,7 +9,7 @@ use crate::domain::task::Label;
 
 impl AgentMetrics {
     pub(super) fn register_labels(&self, registry: &mut Registry) {
-        let (tasks, metrics) = (self.lookups.registry.tasks(), self.metrics.options.clone());
+        let (tasks, metrics) = (self.lookups.registry.tasks(), self.metrics.features.clone());
         let containers_with = |label: Label| {
             let all = tasks.iter().flat_map(|task| task.each_container());
             let running = all.filter(|(_, container)| container.running_since().is_some());
@@ -35,7 +35,7 @@ impl AgentMetrics {
     }
 
     pub(super) fn register_host_options(&self, registry: &mut Registry) {
-        let metrics = self.metrics.options.clone();
+        let metrics = self.metrics.features.clone();
         registry.register("prepulls", "Attempts to pre-pull an image", metrics.prepulls.counters);
         let actions = metrics.self_healing.counters;
         registry.register("self_healing_actions", "What self-healing has done", actions);
