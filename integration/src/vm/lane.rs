@@ -8,6 +8,7 @@ const CORE: &[&str] = &[
     "commands::explain::an_oom_kill_is_told_with_the_limit_that_was_hit",
     "containers::a_tasks_containers_share_a_cgroup_with_the_tasks_limits",
     "credentials::each_task_gets_its_own_credentials_for_as_long_as_it_runs",
+    "host_options::reserved::the_parent_slice_is_capped_too",
     "lifecycle::a_container_that_fails_or_is_killed_says_why",
     "lifecycle::only_the_exit_of_an_essential_container_ends_a_task",
     "metadata::v3_and_v4_describe_the_container_and_its_task",

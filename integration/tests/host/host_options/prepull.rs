@@ -36,7 +36,7 @@ fn images_are_pulled_with_the_hosts_logins_in_a_warm_pool_and_before_the_registr
     let ecr = format!("{ACCOUNT}.dkr.ecr.{REGION}.amazonaws.com");
     host.sh(&format!("echo 127.0.0.1 {ecr} >>/etc/hosts"));
     // Docker caches that file for some seconds.
-    host.await_sh(&format!("docker pull {ecr}:5001/absent 2>&1 | grep 'basic auth'"));
+    host.await_sh(&format!("[[ $(docker pull {ecr}:5001/absent 2>&1) != *lookup* ]]"));
     host.ecs.set_ecr_login(REGION, ACCOUNT, &ecr, "token", Duration::from_hours(12));
     host.ecs.expect_host_pulls(REGION, ACCOUNT);
     host.publish_image(&format!("{REGISTRY}/web:1"), "old");
