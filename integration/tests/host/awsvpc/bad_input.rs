@@ -35,6 +35,15 @@ fn assert_unacknowledged(host: &Host, ids: &[String]) {
     }
 }
 
+/// The container may have been created while the pause container waited for its network.
+#[track_caller]
+fn assert_never_started(host: &Host, stopped: &TaskView) {
+    assert_eq!(stopped["app"].exit_code, None);
+    if let Some(id) = &stopped["app"].runtime_id {
+        assert_eq!(host.sh(&format!("docker inspect -f '{{{{.State.Status}}}}' {id}")), "created");
+    }
+}
+
 #[test]
 fn a_malformed_attachment_message_gets_a_warning_and_no_answer() {
     let (host, subnet) = start(Host::builder());
@@ -118,7 +127,7 @@ fn an_eni_that_the_host_or_the_kernel_cannot_give_fails_only_its_task() {
     subnet.plug(&astray);
     let stopped = host.ecs.run_to_end(&web(&astray));
     assert_contains(&stopped.reason, "192.0.2.1");
-    assert_eq!(stopped["app"].runtime_id, None);
+    assert_never_started(&host, &stopped);
     assert_eq!(link_in_host(&host, &astray).expect("the ENI is back")["addr_info"], json!([]));
     assert_torn_down(&host);
 }
@@ -133,7 +142,7 @@ fn a_task_waits_a_minute_for_its_eni_unless_it_is_stopped() {
     host.ecs.await_reply("AckRequest", &host.ecs.send_all(&[&never, &late, &cancelled]));
     prove_agent_works(&host);
 
-    assert_eq!(host.ecs.stop(&cancelled)["app"].runtime_id, None);
+    assert_never_started(&host, &host.ecs.stop(&cancelled));
     subnet.plug(&enis[1]);
     host.ecs.await_running(&late);
     assert_eq!(subnet.get(enis[1].ipv4(), 80), "app:80");
@@ -146,6 +155,6 @@ fn a_task_waits_a_minute_for_its_eni_unless_it_is_stopped() {
     assert!(sent.elapsed() >= LIMIT, "it gave up after {:?}", sent.elapsed());
     assert_starts_with(&stopped.reason, "ContainerNetworkingError");
     assert_contains(&stopped.reason, enis[0].mac());
-    assert_eq!(stopped["app"].runtime_id, None);
+    assert_never_started(&host, &stopped);
     assert_torn_down(&host);
 }
