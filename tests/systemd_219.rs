@@ -17,7 +17,7 @@ const DIRECTIVES: [(&str, &str); 5] = [
         "Service",
         "Type RemainAfterExit ExecStart ExecStop WatchdogSec TimeoutStartSec TimeoutStopSec Restart RestartSec \
          RestartPreventExitStatus PermissionsStartOnly Sockets StartLimitInterval LimitCORE LimitNOFILE OOMScoreAdjust \
-         CapabilityBoundingSet PrivateDevices ProtectHome ProtectSystem RestrictAddressFamilies \
+         Environment CapabilityBoundingSet PrivateDevices ProtectHome ProtectSystem RestrictAddressFamilies \
          SystemCallArchitectures SystemCallFilter SystemCallErrorNumber",
     ),
     (
