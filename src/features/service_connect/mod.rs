@@ -201,9 +201,9 @@ impl Feature for ServiceConnect {
         self.relay.supervise().await
     }
 
-    /// The proxy's digest is known once its image is loaded.
-    fn must_prepare_for(&self, spec: &task::TaskSpec, index: usize, _: task::Step) -> bool {
-        spec.containers[index].kind == task::ContainerKind::Proxy
+    /// The proxy's digest is known once its image is loaded. Without that image, no container is created.
+    fn must_prepare_for(&self, spec: &task::TaskSpec, index: usize, step: task::Step) -> bool {
+        spec.containers[index].kind == task::ContainerKind::Proxy || !step.gets_image()
     }
 
     async fn prepare(&self, Task { spec, .. }: &Task) -> Result<(), FeatureError> {
