@@ -147,5 +147,9 @@ fn a_host_off_ec2_is_not_asked_for_metadata(host: &Host) {
             "[default]\naws_access_key_id={id}\naws_secret_access_key={secret}\naws_session_token={token}\n"
         ),
     );
-    await_health(host);
+    // Once the agent sees that its settings have changed, the doctor warns of that.
+    let is_well = |report: &Report| report.with_verdict("ok").contains(&"role");
+    let report = await_report(host, "the role to be accepted", is_well);
+    assert!(report.with_verdict("ok").contains(&"imds"), "{}", report.json);
+    assert_eq!((report.exit_code, report.with_verdict("failed").len()), (0, 0));
 }
