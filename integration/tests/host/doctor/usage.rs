@@ -147,9 +147,10 @@ fn a_host_off_ec2_is_not_asked_for_metadata(host: &Host) {
             "[default]\naws_access_key_id={id}\naws_secret_access_key={secret}\naws_session_token={token}\n"
         ),
     );
-    // Once the agent sees that its settings have changed, the doctor warns of that.
-    let is_well = |report: &Report| report.with_verdict("ok").contains(&"role");
-    let report = await_report(host, "the role to be accepted", is_well);
-    assert!(report.with_verdict("ok").contains(&"imds"), "{}", report.json);
-    assert_eq!((report.exit_code, report.with_verdict("failed").len()), (0, 0));
+    // The agent soon notices that its settings have changed, which is then the only warning.
+    let report = await_report(host, "a warning of the changed settings alone", |report| {
+        report.with_verdict("ok").len() == 12 && report.with_verdict("warning") == ["cluster"]
+    });
+    assert_contains(&report.said("cluster"), "The settings have changed");
+    assert_eq!((report.exit_code, &report.json["healthy"]), (0, &true.into()));
 }
