@@ -1,13 +1,12 @@
 use jiff::Timestamp;
 use serde_json::json;
-
 use strum::IntoEnumIterator;
 
 use super::Exit;
 use super::output::{Cell, Style, Table, count, from_now, print_json};
 use super::unit_status::UnitStatus;
 use crate::domain::task::{AvailableResources, ResourceAmount, TaskStage};
-use crate::domain::util::{error_chain, size, version};
+use crate::domain::util::{error_chain, format_bytes, version};
 use crate::health::{HostOptions, InstanceStatus, LinkState, TaskCap};
 use crate::services::admin_socket::{self, AdminError, Phase, StatusReport};
 
@@ -84,7 +83,7 @@ fn add_options(table: &mut Table, options: &HostOptions) {
     let caps = Vec::from_iter(caps.into_iter().flatten());
     table.field("Tasks capped at", (!caps.is_empty()).then(|| caps.join(", ")));
     table.field("Pre-pull", &options.prepull_images);
-    let log_limit = options.json_file_max_bytes.map(|bytes| size(bytes as f64));
+    let log_limit = options.json_file_max_bytes.map(|bytes| format_bytes(bytes as f64));
     table.field("json-file logs", log_limit.map(|limit| format!("rotate at {limit} by default")));
     table.field("IMDS", options.blocks_bridge_imds.then_some("blocked for bridge tasks"));
     table.field("Self-healing", options.self_healing.map(|mode| mode.to_string()));

@@ -7,8 +7,7 @@ use tokio::time::sleep;
 use super::Exit;
 use super::output::{Cell, Style, Table, count, is_on_terminal, print, print_json};
 use crate::domain::task::short_id;
-use crate::domain::util::error_chain;
-use crate::domain::util::size;
+use crate::domain::util::{error_chain, format_bytes};
 use crate::features::stats::{TaskUsage, Usage};
 use crate::services::admin_socket::{self, AdminError};
 
@@ -156,11 +155,11 @@ fn table(rows: &[Row]) -> Table {
             with_limit(percent(row.cpu_percent), row.cpu_limit_percent.map(percent)),
             style.cell(row.throttled_percent.map_or("-".into(), percent)),
             with_limit(
-                size(row.memory_bytes as f64),
-                row.memory_limit_bytes.map(|it| size(it as f64)),
+                format_bytes(row.memory_bytes as f64),
+                row.memory_limit_bytes.map(|it| format_bytes(it as f64)),
             ),
-            format!("{}/s", size(row.read_bytes_per_second)).into(),
-            format!("{}/s", size(row.written_bytes_per_second)).into(),
+            format!("{}/s", format_bytes(row.read_bytes_per_second)).into(),
+            format!("{}/s", format_bytes(row.written_bytes_per_second)).into(),
         ]);
     }
     table

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle};
 use crate::domain::task::{EventKind, Label, StopCode, Task, VolumeSource};
-use crate::domain::util::{error_chain, size};
+use crate::domain::util::{error_chain, format_bytes};
 use crate::health::FeatureMetrics;
 use crate::platform::docker::{Docker, WritableLayer};
 use crate::platform::linux::command::{Ended, HostCommand};
@@ -34,8 +34,8 @@ impl DiskUse {
     }
 
     fn describe(&self) -> String {
-        let [total, layers, volumes, logs] =
-            [self.total(), self.layers, self.volumes, self.logs].map(|bytes| size(bytes as f64));
+        let [total, layers, volumes, logs] = [self.total(), self.layers, self.volumes, self.logs]
+            .map(|bytes| format_bytes(bytes as f64));
         format!("{total}: writable layers {layers}, volumes {volumes}, logs {logs}")
     }
 }
@@ -129,7 +129,7 @@ impl Feature for DiskLimit {
             let result = self.measure(&task).await.map_err(|error| error_chain(&*error));
             match &result {
                 Ok(used) if used.total() > limit => {
-                    let (limit, used) = (size(limit as f64), used.describe());
+                    let (limit, used) = (format_bytes(limit as f64), used.describe());
                     let reason = format!(
                         "DiskLimitError: the task is over its {LABEL} of {limit}, and uses {used}"
                     );

@@ -16,13 +16,13 @@ use crate::platform::aws::Imds;
 use crate::state::TaskRegistry;
 
 const IMDS_RETRIES: usize = 10;
-/// Addresses for documentation, which only a default route covers.
+/// From the ranges reserved for documentation, so only a default route matches them.
 const ANY_IPV4_HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const ANY_IPV6_HOST: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1);
 
 #[derive(Debug, thiserror::Error)]
 #[error("this host has no {0}")]
-struct Absent(Fact);
+struct NoValue(Fact);
 
 pub struct ExpandEnv {
     imds: Option<Arc<Imds>>,
@@ -44,7 +44,7 @@ impl ExpandEnv {
         for segment in task.spec.containers[index].segments(value)? {
             expanded += &match segment {
                 Segment::Text(text) => text.to_owned(),
-                Segment::Fact(fact) => self.fact(task, fact).await?.ok_or(Absent(fact))?,
+                Segment::Fact(fact) => self.fact(task, fact).await?.ok_or(NoValue(fact))?,
                 Segment::HostPort(port, mapping) => {
                     host_port(task, index, port, mapping)?.to_string()
                 }

@@ -21,7 +21,7 @@ const NOTICE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub struct StopDelay {
     docker: Docker,
     imds: Option<Arc<Imds>>,
-    /// Held by the one delay that polls IMDS.
+    /// Lets only one waiting container at a time poll IMDS.
     polling: Mutex<()>,
     health: HealthReceiver,
     outcomes: Outcomes,
@@ -52,7 +52,7 @@ impl StopDelay {
 
     async fn until_spot_interruption(&self) {
         let Some(imds) = &self.imds else { return pending().await };
-        let _turn = self.polling.lock().await;
+        let _guard = self.polling.lock().await;
         while imds.spot_interruption().await.is_none() {
             sleep(NOTICE_POLL_INTERVAL).await;
         }

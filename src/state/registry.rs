@@ -45,9 +45,13 @@ impl TaskRegistry {
         let _ = self.changes().wait_for(|()| self.is_registered()).await;
     }
 
+    /// True also for a task that has been cleaned up.
+    pub fn is_stopping(&self, arn: &TaskArn) -> bool {
+        self.task(arn).is_none_or(|task| task.stopping)
+    }
+
     pub async fn until_stopping(&self, arn: &TaskArn) {
-        let is_stopping = |_: &()| self.task(arn).is_none_or(|task| task.stopping);
-        let _ = self.changes().wait_for(is_stopping).await;
+        let _ = self.changes().wait_for(|()| self.is_stopping(arn)).await;
     }
 
     pub fn task(&self, arn: &TaskArn) -> Option<Arc<Task>> {

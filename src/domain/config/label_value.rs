@@ -1,4 +1,4 @@
-//! The value of a task's `x-ecsd.` label is written as that of a setting is. Each error says what to write.
+//! Parses the values of `x-ecsd.` labels, in the same syntax as settings. Each error says what to write.
 
 use std::time::Duration;
 

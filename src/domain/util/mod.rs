@@ -54,7 +54,7 @@ pub fn deadline(start: Timestamp, length: Duration) -> Timestamp {
 }
 
 /// Such as `1.5GiB`.
-pub fn size(bytes: f64) -> String {
+pub fn format_bytes(bytes: f64) -> String {
     let units = [("GiB", 30), ("MiB", 20), ("KiB", 10)]
         .map(|(unit, power)| (unit, bytes / 2f64.powi(power)));
     match units.into_iter().find(|&(_, amount)| amount >= 1.0) {

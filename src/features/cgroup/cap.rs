@@ -1,4 +1,4 @@
-//! Caps the tasks' parent cgroup at what the host offers ECS, so that the rest is really the host's.
+//! Caps the tasks' parent cgroup at what the host offers ECS, so that tasks cannot use what is reserved.
 
 use std::time::Duration;
 
@@ -6,15 +6,14 @@ use async_trait::async_trait;
 use tokio::fs;
 use tokio::time::sleep;
 
-use super::{CgroupError, Layout, TaskCgroups, quota_per_second};
+use super::{CgroupError, Layout, PARENT_SLICE, TaskCgroups, quota_per_second};
 use crate::domain::util::error_chain;
 use crate::features::{Feature, FeatureContext, FeatureError};
 use crate::health::{Condition, ConditionHandle, TaskCap};
 use crate::platform::linux::machine;
 use crate::platform::linux::run_files::RunFile;
 
-const SLICE: &str = "ecstasks.slice";
-/// The cap that the agent has set since boot. A limit that the operator has set is never lifted.
+/// The cap that the agent has set since boot. A limit that the operator has set is never removed.
 const APPLIED: RunFile = RunFile("task-cap");
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// The kernel's default, in microseconds.
@@ -56,8 +55,8 @@ impl ParentCap {
             APPLIED.write(&TaskCap { cpu_units, ..old });
         }
         if memory_mib != old.memory_mib {
-            // The kernel would kill running tasks to get below the new limit. The margin is for its own
-            // memory on their behalf.
+            // The kernel would kill running tasks to get below the new limit. The 10% margin is
+            // for kernel memory, which `unreclaimable_bytes` leaves out.
             let used_mib = self.unreclaimable_bytes().await >> 20;
             if let Some(cap) = memory_mib.filter(|&cap| used_mib >= cap * 9 / 10) {
                 return Err(
@@ -98,15 +97,19 @@ impl ParentCap {
     }
 
     async fn set_property(&self, name: &str, limit: Option<u64>) -> Result<(), FeatureError> {
-        Ok(self.cgroups.systemd.limit_slice(SLICE, &[(name, limit.unwrap_or(u64::MAX))]).await?)
+        Ok(self
+            .cgroups
+            .systemd
+            .limit_slice(PARENT_SLICE, &[(name, limit.unwrap_or(u64::MAX))])
+            .await?)
     }
 
     /// Zero if the cgroup does not exist yet.
     async fn unreclaimable_bytes(&self) -> u64 {
         let (directory, fields) = match self.cgroups.layout {
             Layout::DirectoryV1 => ("memory/ecs".into(), ["total_rss", "total_shmem"]),
-            Layout::SliceV1 => (format!("memory/{SLICE}"), ["total_rss", "total_shmem"]),
-            Layout::SliceV2 => (SLICE.into(), ["anon", "shmem"]),
+            Layout::SliceV1 => (format!("memory/{PARENT_SLICE}"), ["total_rss", "total_shmem"]),
+            Layout::SliceV2 => (PARENT_SLICE.into(), ["anon", "shmem"]),
         };
         let path = self.cgroups.config.root.join(directory).join("memory.stat");
         let stat = fs::read_to_string(path).await.unwrap_or_default();

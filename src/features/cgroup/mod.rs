@@ -21,6 +21,8 @@ use crate::domain::task::{ContainerRequest, ContainerSpec, Step, Task, TaskSpec}
 use crate::platform::linux::{blocking, machine};
 use crate::platform::systemd::Manager;
 
+const PARENT_SLICE: &str = "ecstasks.slice";
+
 #[derive(Debug, thiserror::Error)]
 pub enum CgroupError {
     #[error("on cgroup v2, Docker must use the systemd cgroup driver")]
@@ -246,7 +248,7 @@ impl Feature for TaskCgroups {
             }
             Layout::SliceV1 => {
                 self.systemd.stop_unit(&self.name(spec)).await?;
-                Ok(self.remove_directories(format!("ecstasks.slice/{}", self.name(spec))).await?)
+                Ok(self.remove_directories(format!("{PARENT_SLICE}/{}", self.name(spec))).await?)
             }
             Layout::SliceV2 => Ok(self.systemd.stop_unit(&self.name(spec)).await?),
         }

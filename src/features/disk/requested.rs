@@ -1,4 +1,4 @@
-//! The images that `ecsd pull` has pulled. Only a disk that is low on space loses them.
+//! The images that `ecsd pull` has pulled. Cleanup removes them only if the disk is low on space.
 //!
 //! Each has a file that holds its name, so the command and the agent need no lock.
 

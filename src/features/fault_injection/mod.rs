@@ -104,7 +104,7 @@ impl FaultInjection {
         // Checked under the lock, as nothing would remove a fault that starts after the stop hook.
         let is_start =
             matches!(operation, Operation::StartBlackhole(..) | Operation::StartShaping(..));
-        if is_start && self.registry.task(arn).is_none_or(|task| task.stopping) {
+        if is_start && self.registry.is_stopping(arn) {
             return Err(FaultError::Stopping);
         }
         let fault = match operation {

@@ -58,7 +58,7 @@ impl SecretFiles {
         let directory = SecretDirectory::of(&task.spec.arn, index);
         let state = directory.state();
         // A container that is shutting down must not be told to reload.
-        let is_stopping = self.registry.task(&task.spec.arn).is_none_or(|task| task.stopping);
+        let is_stopping = self.registry.is_stopping(&task.spec.arn);
         if let Some(signal) = &task.spec.containers[index].extensions().secret_signal
             && state.is_signal_pending
             && !is_stopping

@@ -42,11 +42,11 @@ struct HeldStep {
 
 enum Done {
     Step(usize, Outcome),
-    /// `was_live` is of the task as it was when preparation began.
     Preparation {
         result: Result<(), String>,
         took: Duration,
-        was_live: bool,
+        /// When preparation began.
+        had_active_containers: bool,
     },
     OomKillCount(usize, Option<u64>),
     StopHooks,
@@ -130,8 +130,8 @@ impl Driver {
                 Some(done) = self.work.join_next_with_id() => match done {
                     Ok((_, Done::Cleanup)) => return Exit::CleanedUp,
                     Ok((id, Done::Step(index, outcome))) => self.end_step(id, index, outcome),
-                    Ok((_, Done::Preparation { result, took, was_live })) => {
-                        self.end_preparation(result, took, was_live)
+                    Ok((_, Done::Preparation { result, took, had_active_containers })) => {
+                        self.end_preparation(result, took, had_active_containers)
                     }
                     Ok((_, Done::OomKillCount(index, count))) => {
                         self.task.record_oom_kill_count(index, count.unwrap_or(0))
@@ -390,17 +390,22 @@ impl Driver {
             Done::Preparation {
                 result,
                 took: began.elapsed(),
-                was_live: task.has_active_containers(),
+                had_active_containers: task.has_active_containers(),
             }
         });
     }
 
-    fn end_preparation(&mut self, result: Result<(), String>, took: Duration, was_live: bool) {
+    fn end_preparation(
+        &mut self,
+        result: Result<(), String>,
+        took: Duration,
+        had_active_containers: bool,
+    ) {
         self.task.scratch.waiting_for = None;
         match result {
             Ok(()) => self.task.add_event_of_kind(EventKind::Detail, "Prepared").took = Some(took),
             // An earlier agent process prepared this task, so a failure to repeat that must not stop it.
-            Err(cause) if was_live => self.task.add_event(format!(
+            Err(cause) if had_active_containers => self.task.add_event(format!(
                 "Preparation failed; continuing with the resources prepared earlier: {cause}"
             )),
             Err(cause) => return self.task.fail(StopCode::ResourceFailed, cause),

@@ -5,7 +5,7 @@ use std::pin::pin;
 use tokio::time::timeout;
 
 use super::inspect::observe;
-use super::steps::{Attempt, RETRY_DELAY, hook_failure, is_stopping};
+use super::steps::{Attempt, RETRY_DELAY, hook_failure};
 use super::{Context, images};
 use crate::domain::task::{
     Container, ContainerRequest, Failure, FailureKind, Observation, Outcome, RequestContext,
@@ -155,7 +155,9 @@ async fn unless_stopped_while_stalled<T>(
         if let Ok(result) = timeout(RETRY_DELAY, &mut hook).await {
             return result.map_err(|error| hook_failure(kind, &error));
         }
-        if context.health.current().blocks_new_tasks() && is_stopping(context, task) {
+        if context.health.current().blocks_new_tasks()
+            && context.registry.is_stopping(&task.spec.arn)
+        {
             return Err(Outcome::Interrupted);
         }
     }

@@ -44,6 +44,7 @@ use crate::domain::task::{
     self, Assignment, AvailableResources, Capacity, Credentials, OomKill, Role, Status, StopCode,
     Task, TaskArn,
 };
+use crate::domain::util::deadline;
 use crate::features::Features;
 use crate::health::{
     Condition, ConditionHandle, CrashAction, CrashTracker, HealthReceiver, Heartbeats, Outage,
@@ -175,8 +176,8 @@ impl Engine {
             match task.stopped_at.filter(|_| definition.is_none() && task.is_settled()) {
                 Some(stopped_at) => {
                     let (arn, config) = (&task.spec.arn, &engine.context.config);
-                    let cleanup_at = stopped_at.saturating_add(cleanup::wait_for(arn, config));
-                    engine.idle.insert(arn.clone(), cleanup_at.unwrap_or(Timestamp::MAX));
+                    let cleanup_at = deadline(stopped_at, cleanup::wait_for(arn, config));
+                    engine.idle.insert(arn.clone(), cleanup_at);
                     engine.context.registry.publish(&task);
                 }
                 None => engine.launch(task, definition),

@@ -99,7 +99,7 @@ pub async fn prepare(context: &Context, task: &Task, mailbox: &Mailbox) -> Resul
             // On a full disk preparation continues, so that the task fails with that reason.
             let may_continue = || context.records.is_saved(arn) || health.has(Condition::DiskFull);
             let _ = timeout(RETRY_DELAY, context.records.until_saved(arn)).await;
-            if is_stopping(context, task) {
+            if context.registry.is_stopping(arn) {
                 return Ok(());
             }
             if !may_continue() || health.current().blocks_new_tasks() {
@@ -111,15 +111,12 @@ pub async fn prepare(context: &Context, task: &Task, mailbox: &Mailbox) -> Resul
         let report = |features| mailbox.send(TaskMessage::Preparing(features));
         let Err(error) = context.features.prepare(task, report).await else { return Ok(()) };
         let is_host_problem = is_bus_outage(&error) || health.current().blocks_new_tasks();
-        if is_stopping(context, task) || (!is_host_problem && docker_answers(context).await) {
+        if context.registry.is_stopping(arn) || (!is_host_problem && docker_answers(context).await)
+        {
             return Err(features::stop_reason(&error));
         }
         sleep(RETRY_DELAY).await;
     }
-}
-
-pub fn is_stopping(context: &Context, task: &Task) -> bool {
-    context.registry.task(&task.spec.arn).is_none_or(|task| task.stopping)
 }
 
 pub fn hook_failure(kind: FailureKind, error: &FeatureError) -> Outcome {

@@ -85,7 +85,7 @@ fn labels_in_effect(task: &Task) -> Vec<&'static str> {
     lasting.into_iter().map(|label| label.name()).collect()
 }
 
-/// What a host with `ECSD_BRIDGE_BLOCK_IMDS` loses besides.
+/// The bridge tasks that would lose `ECSD_BRIDGE_BLOCK_IMDS`.
 pub fn imds_block_losses(tasks: &[Task]) -> impl Iterator<Item = Loss> {
     let is_on_bridge = |task: &&Task| {
         let seen = task.containers.iter().flat_map(|container| &container.observed);

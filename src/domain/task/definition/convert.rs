@@ -19,10 +19,13 @@ pub fn task(wire: wire::Task) -> Result<TaskSpec, DefinitionError> {
         spec.required_capabilities
             .extend((!spec.required_capabilities.contains(&capability)).then_some(capability));
     }
-    let features: Vec<_> =
-        wire.containers.iter().map(|container| features::of(container, &wire)).collect();
-    for (container, features) in wire.containers.into_iter().zip(features) {
-        spec.containers.push(self::container(container, features)?);
+    let parse = |container| {
+        overlay(container).map(|docker| (features::of(container, &docker, &wire), docker))
+    };
+    let parsed: Vec<_> = wire.containers.iter().map(parse).collect();
+    for (container, parsed) in wire.containers.into_iter().zip(parsed) {
+        let (features, docker) = parsed?;
+        spec.containers.push(self::container(container, docker, features)?);
     }
     features::start_log_router_first(&mut spec);
     spec.eni = match (wire.elastic_network_interfaces.first(), wire.network_mode.as_str()) {
@@ -124,9 +127,9 @@ fn attachment_capability(attachment: &wire::Attachment) -> Option<RequiredCapabi
 
 fn container(
     wire: wire::Container,
+    docker: DockerOverlay,
     features: ContainerFeatures,
 ) -> Result<ContainerSpec, DefinitionError> {
-    let docker = overlay(&wire)?;
     let invalid = |field| invalid(&wire.name, field);
     let links: Vec<_> = wire
         .links

@@ -6,7 +6,7 @@ use super::text::non_empty;
 use super::wire;
 use crate::domain::task::container_features::*;
 use crate::domain::task::overlay::DockerObject;
-use crate::domain::task::spec::{Condition, Dependency};
+use crate::domain::task::spec::{Condition, Dependency, DockerOverlay};
 use crate::domain::task::{ContainerSpec, Extensions, RequiredCapability, TaskSpec};
 use crate::domain::util::unquoted;
 
@@ -14,13 +14,17 @@ const GPU: &str = "gpu";
 const EXEC_AGENT: &str = "ExecuteCommandAgent";
 const DEFAULT_SESSION_LIMIT: u32 = 2;
 
-pub fn of(container: &wire::Container, task: &wire::Task) -> ContainerFeatures {
+pub fn of(
+    container: &wire::Container,
+    docker: &DockerOverlay,
+    task: &wire::Task,
+) -> ContainerFeatures {
     let router = &container.firelens_configuration;
     let exec_agent = container.managed_agents.iter().find(|agent| agent.name == EXEC_AGENT);
     let gpus = (task.associations.iter())
         .filter(|device| device.r#type == GPU && device.containers.contains(&container.name));
     let mut secrets: Vec<_> = container.secrets.iter().filter_map(secret).collect();
-    let extensions = extensions(container, &secrets);
+    let extensions = extensions(&docker.config, &secrets);
     for secret in secrets.iter_mut().filter(|secret| !secret.is_log_option) {
         secret.is_file = extensions.secret_files.contains(&secret.name);
     }
@@ -48,8 +52,7 @@ pub fn of(container: &wire::Container, task: &wire::Task) -> ContainerFeatures {
     }
 }
 
-fn extensions(container: &wire::Container, secrets: &[SecretRef]) -> Extensions {
-    let config = DockerObject::parse(&container.docker_config.config).unwrap_or_default();
+fn extensions(config: &DockerObject, secrets: &[SecretRef]) -> Extensions {
     let variables = secrets.iter().filter(|it| !it.is_log_option).map(|it| it.name.as_str());
     Extensions::parse(&config.child("Labels").texts(), &Vec::from_iter(variables))
 }
