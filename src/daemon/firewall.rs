@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::domain::config;
 use crate::domain::util::{Backoff, error_chain};
@@ -13,6 +13,7 @@ use crate::platform::logging::id;
 use crate::platform::net::bridge_guard::BridgeGuard;
 use crate::platform::net::nftables::Watch;
 use crate::platform::net::{NetError, firewall};
+use crate::platform::timer::next_tick;
 use crate::state::{Latch, LatchReceiver, TaskRegistry};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -71,12 +72,12 @@ async fn keep_iptables(supervisor: &FirewallSupervisor, guard_was_tried: LatchRe
         guard_was_tried.wait().await;
         supervisor.ready.set();
 
-        sleep(MIN_CHECK_INTERVAL).await;
-        let rest = CHECK_INTERVAL - MIN_CHECK_INTERVAL;
+        let (earliest, due) = (Instant::now() + MIN_CHECK_INTERVAL, next_tick(CHECK_INTERVAL));
         match &deletions {
-            Some(watch) => _ = timeout(rest, watch.until_ip_rules_are_deleted()).await,
-            None => sleep(rest).await,
+            Some(watch) => _ = timeout_at(due.deadline(), watch.until_ip_rules_are_deleted()).await,
+            None => due.await,
         }
+        sleep_until(earliest).await;
     }
 }
 
@@ -114,7 +115,7 @@ async fn guard_bridges(
 async fn until_other_bridge_address(registry: &TaskRegistry, known: Option<Ipv4Addr>) -> Ipv4Addr {
     let mut changes = registry.changes();
     loop {
-        let tasks = registry.tasks();
+        let tasks = registry.live_tasks();
         let containers = tasks.iter().flat_map(|task| &task.containers);
         let running = containers.filter(|container| container.running_since().is_some());
         let networks = running.flat_map(|it| &it.observed).flat_map(|seen| &seen.networks);

@@ -79,6 +79,7 @@ pub fn publish_saved(
         registry.publish(task);
         credential_store.expect(task);
     }
+    contents.settled.iter().for_each(|task| registry.publish_packed(task));
     if let Some(identity) = &contents.identity {
         // Only an agent that ECS had confirmed could have been given tasks.
         let last_activity = contents.takeover.as_ref().and_then(|it| it.last_activity);

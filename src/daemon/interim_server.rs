@@ -71,7 +71,7 @@ impl InterimServer {
             credential_store,
             servers: Servers::new(
                 registry.reader(),
-                Heartbeats::default(),
+                Heartbeats::new(tokio::time::Instant::now()),
                 metrics.shed_connections,
             ),
             registry,

@@ -55,8 +55,8 @@ use crate::health::{
 };
 use crate::platform::linux::run_files::{RUN_DIRECTORY, RunDirectory};
 use crate::platform::linux::{blocking, run_files};
-use crate::platform::net;
 use crate::platform::systemd::{self, Inherited, Listeners, Manager, notify};
+use crate::platform::{net, timer};
 use crate::services::admin_socket::{AdminServer, Dependencies};
 use crate::services::boot_gate::{self, Gatekeeper};
 use crate::services::http::{
@@ -100,7 +100,7 @@ struct Daemon {
 impl Daemon {
     fn new() -> Self {
         let (registry, heartbeats, metrics) =
-            (TaskRegistryWriter::default(), Heartbeats::default(), Metrics::default());
+            (TaskRegistryWriter::default(), Heartbeats::new(*timer::EPOCH), Metrics::default());
         Self {
             servers: Servers::new(
                 registry.reader(),

@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::domain::task::{ContainerSpec, Status};
+use crate::domain::task::ContainerSpec;
 use crate::health::ConditionHandle;
 use crate::platform::linux::run_files::{CHECK_INTERVAL, RUN_DIRECTORY, RunSocket};
 use crate::state::store::TaskRecords;
@@ -74,20 +74,20 @@ fn max_stop_duration(registry: &TaskRegistry, default_grace: Duration) -> Durati
         let timeout = container.stop_timeout.unwrap_or(default_grace);
         if container.extensions().pre_stop.is_some() { timeout * 2 } else { timeout }
     };
-    let running = registry.tasks().into_iter().filter(|task| task.status < Status::Stopped);
+    let running = registry.live_tasks().into_iter();
     let stops = running.map(|task| task.spec.containers.iter().map(grace).sum::<Duration>());
     stops.max().unwrap_or_default() + STOP_MARGIN
 }
 
 async fn until_stopped(registry: &TaskRegistry) {
-    while registry.tasks().iter().any(|task| task.status < Status::Stopped) {
+    while registry.has_live_tasks() {
         sleep(POLL_INTERVAL).await;
     }
 }
 
 /// A driver queues its reports when it publishes its task. Changes that are only in `/run` would be lost.
 async fn until_reported(registry: &TaskRegistry, records: &TaskRecords) {
-    for task in registry.tasks() {
+    for task in registry.all_tasks() {
         while records.has_reports(&task.spec.arn) {
             sleep(POLL_INTERVAL).await;
         }

@@ -16,6 +16,7 @@ use crate::platform::docker::{Docker, DockerError};
 use crate::platform::logging;
 use crate::platform::net::http2;
 use crate::platform::systemd::{BusError, DOCKER, Manager};
+use crate::platform::timer::next_tick;
 use crate::state::CredentialStore;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -93,7 +94,7 @@ pub async fn system_bus(docker: Docker, systemd: Manager, unreachable: Condition
 pub async fn journal(stalled: ConditionHandle) {
     let mut outage = Outage::local(&stalled, "the journal");
     loop {
-        sleep(INTERVAL).await;
+        next_tick(INTERVAL).await;
         let mut ping = pin!(logging::ping_journal());
         let result = match timeout(INTERVAL, &mut ping).await {
             Ok(result) => result,
@@ -111,7 +112,7 @@ pub async fn journal(stalled: ConditionHandle) {
 
 pub async fn task_credentials(credential_store: CredentialStore, expiring: ConditionHandle) {
     loop {
-        sleep(INTERVAL).await;
+        next_tick(INTERVAL).await;
         let expiry = credential_store.first_expiry();
         expiring.show(expiry_notice("A task's credentials", expiry, TASK_CREDENTIALS_MARGIN));
     }
@@ -120,7 +121,7 @@ pub async fn task_credentials(credential_store: CredentialStore, expiring: Condi
 /// Asking for the credentials also renews them, if that is due.
 pub async fn instance_credentials(aws: Aws, expiring: ConditionHandle) {
     loop {
-        sleep(INTERVAL).await;
+        next_tick(INTERVAL).await;
         let expiry = aws.credentials.get().await.ok().and_then(|it| it.expiry()?.try_into().ok());
         expiring.show(expiry_notice(
             "The instance's credentials",
@@ -152,6 +153,6 @@ async fn repeat<F: Future<Output = Option<String>>>(mut outage: Outage, probe: i
             Some(_) => {}
         }
         has_just_failed = error.is_some();
-        sleep(if has_just_failed { INTERVAL_AFTER_FAILURE } else { INTERVAL }).await;
+        if has_just_failed { sleep(INTERVAL_AFTER_FAILURE) } else { next_tick(INTERVAL) }.await;
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Settings;
 use crate::domain::config::{Config, Severity, Sources};
@@ -12,6 +12,7 @@ use crate::health::{Condition, ConditionHandle, Conditions};
 use crate::platform::linux::blocking;
 use crate::platform::linux::config_files::read_if_present;
 use crate::platform::systemd::{AGENT, Manager};
+use crate::platform::timer::next_tick;
 use crate::state::TaskRegistry;
 use crate::state::next_start::UnitVariables;
 
@@ -63,7 +64,7 @@ impl SettingsWatch {
                 })
             };
             self.compare(&in_effect, &blocking::run(read).await);
-            sleep(INTERVAL).await;
+            next_tick(INTERVAL).await;
         }
     }
 

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use crate::domain::config::DockerHost;
 use crate::domain::go_agent::{self, AGENT_CONTAINER};
-use crate::domain::task::{ImageUse, Status, Task};
+use crate::domain::task::{ImageUse, Task};
 use crate::domain::util::error_chain;
 use crate::features::{FeatureError, Features};
 use crate::health::{ConditionHandle, Outage};
@@ -67,7 +67,7 @@ impl Adoption {
     /// Returns all containers on the host.
     pub async fn find_containers(&self, tasks: &mut [Task]) -> Vec<ListedContainer> {
         let listed = self.docker_outage().retry(|| self.docker.containers()).await;
-        for task in tasks.iter_mut().filter(|task| task.status < Status::Stopped) {
+        for task in tasks.iter_mut().filter(|task| task.is_live()) {
             for index in 0..task.containers.len() {
                 let Some(name) = container_for(task, index, &listed) else { continue };
                 let seen = self.docker_outage().retry(|| self.docker.observe(name)).await;

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::health::{Condition, HealthReceiver, Heartbeats};
 use crate::platform::logging::id;
 use crate::platform::systemd::notify;
+use crate::platform::timer::next_tick;
 use crate::state::store::Store;
 
 const NOTIFY_INTERVAL: Duration = Duration::from_secs(2);
@@ -33,7 +34,7 @@ pub async fn run(heartbeats: Heartbeats, health: HealthReceiver, store: Store) {
         }
         was_stalled = stalled.is_some();
         if has_answered {
-            sleep(interval).await;
+            next_tick(interval).await;
             ping = Box::pin(store.ping());
         }
     }

@@ -1,10 +1,7 @@
 //! Calls to AWS on a task's behalf.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
 use crate::domain::task::{Role, TaskArn};
@@ -90,31 +87,5 @@ impl TaskAwsClient {
             sleep(Duration::from_millis(250)).await;
         }
         Err(CallError::NoCredentials)
-    }
-}
-
-/// Data fetched for each task. It is kept only in memory, and is fetched again after a restart.
-pub struct PerTaskCache<T>(Mutex<HashMap<TaskArn, Arc<OnceCell<Arc<T>>>>>);
-
-impl<T> PerTaskCache<T> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    pub async fn get_or_fetch<E>(
-        &self,
-        task: &TaskArn,
-        fetch: impl Future<Output = Result<T, E>>,
-    ) -> Result<Arc<T>, E> {
-        let cell = self.0.lock().expect("panics abort").entry(task.clone()).or_default().clone();
-        cell.get_or_try_init(|| async { fetch.await.map(Arc::new) }).await.cloned()
-    }
-
-    pub fn get(&self, task: &TaskArn) -> Option<Arc<T>> {
-        self.0.lock().expect("panics abort").get(task)?.get().cloned()
-    }
-
-    pub fn forget(&self, task: &TaskArn) {
-        self.0.lock().expect("panics abort").remove(task);
     }
 }

@@ -86,9 +86,12 @@ impl Features {
     }
 
     /// Removes secret log options and the execution role's id from a Docker error message.
-    pub fn redact(&self, task: &Task, message: String) -> String {
-        let message =
-            self.delegates.secrets.iter().fold(message, |message, it| it.redact(task, message));
+    pub fn redact(&self, task: &Task, index: usize, message: String) -> String {
+        let message = self
+            .delegates
+            .secrets
+            .iter()
+            .fold(message, |message, it| it.redact(&task.spec, index, message));
         task.execution_role.iter().fold(message, |message, role| role.redact(&message))
     }
 }

@@ -1,14 +1,14 @@
 //! Variables from files in S3. They often hold secrets, so no copy is written.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
 
-use super::aws_client::{CallError, PerTaskCache, TaskAwsClient};
-use super::preparation::prefetched;
+use super::aws_client::{CallError, TaskAwsClient};
 use super::reason::{no_execution_role, prefixed};
+use super::task_cache::TaskCache;
 use super::{Capability, Feature, FeatureError};
 use crate::domain::config;
 use crate::domain::task::{ContainerRequest, Step, Task, TaskSpec};
@@ -27,8 +27,8 @@ enum FetchError {
 }
 
 impl FetchError {
-    fn with_prefix(self) -> FeatureError {
-        let Self::Download(arn, source) = &self else { return self.into() };
+    fn with_prefix(self: Arc<Self>) -> FeatureError {
+        let Self::Download(arn, source) = &*self else { return self.into() };
         let prefix = match S3Object::parse(arn) {
             _ if source.lacks_credentials() => no_execution_role("Environment file"),
             Some(S3Object { bucket, key }) => {
@@ -51,33 +51,35 @@ enum ContentError {
 }
 
 type Variables = BTreeMap<String, Secret>;
-/// By ARN.
-type Files = BTreeMap<String, Variables>;
 
 pub struct EnvironmentFiles {
     aws_client: TaskAwsClient,
-    files: PerTaskCache<Files>,
+    /// By ARN.
+    files: TaskCache<String, Variables, FetchError>,
 }
 
 impl EnvironmentFiles {
     pub fn new(aws_client: &TaskAwsClient) -> Self {
-        Self { aws_client: aws_client.clone(), files: PerTaskCache::new() }
+        Self { aws_client: aws_client.clone(), files: TaskCache::new() }
     }
 
-    async fn files(&self, spec: &TaskSpec) -> Result<Arc<Files>, FetchError> {
-        let arns: BTreeSet<_> =
-            spec.containers.iter().flat_map(|it| &it.features.environment_files).collect();
-        let downloads: Vec<_> = arns.into_iter().map(|arn| self.file(spec, arn)).collect();
-        let fetch = async { try_join_all(downloads).await.map(Files::from_iter) };
-        self.files.get_or_fetch(&spec.arn, fetch).await
+    /// In the order in which the container lists them.
+    async fn files_of(
+        &self,
+        spec: &TaskSpec,
+        index: usize,
+    ) -> Result<Vec<Arc<Variables>>, Arc<FetchError>> {
+        let mut files = Vec::new();
+        for arn in &spec.containers[index].features.environment_files {
+            files.push(self.files.get_or_fetch(&spec.arn, arn.clone(), self.download(spec, arn)));
+        }
+        try_join_all(files).await
     }
 
-    async fn file(&self, spec: &TaskSpec, arn: &str) -> Result<(String, Variables), FetchError> {
+    async fn download(&self, spec: &TaskSpec, arn: &str) -> Result<Variables, FetchError> {
         let bytes = self.aws_client.download(&spec.arn, arn).await;
         let bytes = bytes.map_err(|error| FetchError::Download(arn.to_owned(), error))?;
-        let variables =
-            parse(&bytes).map_err(|error| FetchError::Content(arn.to_owned(), error))?;
-        Ok((arn.to_owned(), variables))
+        parse(&bytes).map_err(|error| FetchError::Content(arn.to_owned(), error))
     }
 }
 
@@ -106,14 +108,11 @@ impl Feature for EnvironmentFiles {
         !step.gets_image() && !spec.containers[index].features.environment_files.is_empty()
     }
 
-    async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {
-        let is_needed = task.each_container().any(|(spec, container)| {
-            !spec.features.environment_files.is_empty() && container.observed.is_none()
-        });
-        if !is_needed {
-            return Ok(());
+    async fn fetch_for(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
+        if task.containers[index].observed.is_none() {
+            self.files_of(&task.spec, index).await.map_err(FetchError::with_prefix)?;
         }
-        prefetched(task, self.files(&task.spec).await.map(drop).map_err(FetchError::with_prefix))
+        Ok(())
     }
 
     async fn configure_container(
@@ -122,13 +121,11 @@ impl Feature for EnvironmentFiles {
         index: usize,
         request: &mut ContainerRequest,
     ) -> Result<(), FeatureError> {
-        let arns = &task.spec.containers[index].features.environment_files;
-        if arns.is_empty() {
+        let files = self.files_of(&task.spec, index).await?;
+        if files.is_empty() {
             return Ok(());
         }
-
-        let files = self.files(&task.spec).await?;
-        let variables = arns.iter().flat_map(|arn| &files[arn]);
+        let variables = files.iter().flat_map(|file| file.iter());
         request
             .add_missing_variables(variables.map(|(name, value)| (name.as_str(), value.expose())));
         Ok(())

@@ -37,18 +37,32 @@ pub trait Feature: Send + Sync {
     /// Background work for the whole host. It starts once the saved tasks are loaded.
     async fn run(&self) {}
 
-    /// Whether this step of a container must wait for `prepare`. Pause containers and images seldom need to.
+    /// Whether this step of a container must wait for `prepare`, and for its own `fetch_for`. Pause containers
+    /// and images seldom need to.
     fn must_prepare_for(&self, spec: &TaskSpec, index: usize, step: Step) -> bool {
         !step.gets_image() && !spec.containers[index].kind.is_internal()
     }
 
     /// Runs once for a task in each run of the agent, side by side with that of the other features.
     ///
-    /// It may still be running at `after_containers_stop`, so mounts belong in the next two hooks.
-    /// If it fails for a live task, it is repeated before each of those two, and must succeed then.
+    /// It may still be running at `after_containers_stop`, so it must mount nothing. If it fails for a live
+    /// task, it is repeated before `configure_container` and `before_start`, and must succeed then.
     async fn prepare(&self, _: &Task) -> Result<(), FeatureError> {
         Ok(())
     }
+
+    /// Fetches and caches what one container needs, side by side with `prepare`. No other container waits for it.
+    ///
+    /// It is cancelled if the task's preparation fails. If it fails for a live task, that is only logged, so
+    /// the hook that uses the data must be able to fetch it too.
+    async fn fetch_for(&self, _: &Task, _index: usize) -> Result<(), FeatureError> {
+        Ok(())
+    }
+
+    /// Begins slow work that a later hook would otherwise do, such as a mount. Nothing waits for it.
+    ///
+    /// It starts once the task has its network, and is cancelled when the task begins to stop.
+    async fn while_task_starts(&self, _: &Task) {}
 
     /// Changes the request that creates a container. It is cancelled if the task begins to stop.
     ///

@@ -39,6 +39,7 @@ mod secrets;
 mod service_connect;
 pub mod stats;
 mod stop_delay;
+mod task_cache;
 mod task_protection;
 mod volumes;
 mod wall_clock;
@@ -180,6 +181,10 @@ impl Features {
             result = work => result,
             () = registry.until_stopping(&task.spec.arn) => Err(TaskFailure("the task is stopping".into()).into()),
         }
+    }
+
+    pub async fn while_task_starts(&self, task: &Task) {
+        join_all(self.list.iter().map(|feature| feature.while_task_starts(task))).await;
     }
 
     pub async fn while_task_runs(&self, task: &Task, handle: &TaskHandle) {

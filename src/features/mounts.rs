@@ -90,11 +90,13 @@ fn remove_mount_point(path: &Path) -> Result<(), MountError> {
 }
 
 /// One lock for each mount point, so that a slow mount does not block the others.
+///
+/// A lock's value lasts only while somebody holds or awaits the lock.
 #[derive(Default)]
-pub struct Locks(Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>);
+pub struct Locks<T = ()>(Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<T>>>>);
 
-impl Locks {
-    pub async fn hold(&self, path: &Path) -> tokio::sync::OwnedMutexGuard<()> {
+impl<T: Default> Locks<T> {
+    pub async fn hold(&self, path: &Path) -> tokio::sync::OwnedMutexGuard<T> {
         let lock = {
             let mut locks = self.0.lock().expect("panics abort");
             locks.retain(|_, lock| lock.strong_count() > 0);

@@ -1,4 +1,4 @@
-//! Runs the `prepare` hooks, and retries those that failed for a live task.
+//! Runs the `prepare` and `fetch_for` hooks, and retries those that failed for a live task.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, MutexGuard};
@@ -24,42 +24,70 @@ impl Unprepared {
     }
 }
 
-/// The features whose `prepare` has yet to finish for a task, by their positions.
+/// One call of a hook.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Call {
+    /// The feature's position in the list.
+    feature: usize,
+    /// The container of a `fetch_for`. `None` for `prepare`.
+    container: Option<usize>,
+}
+
+/// The calls that have yet to finish for a task.
 #[derive(Debug, Clone)]
-pub struct Preparing(BTreeSet<usize>);
+pub struct Preparing(BTreeSet<Call>);
 
 impl Features {
-    /// Runs all hooks side by side, and each to its end, so that none is cancelled halfway. `report` is
-    /// called as they finish, until one fails.
+    /// Runs all hooks side by side. Each `prepare` runs to its end, so that none is cancelled halfway.
+    /// `report` is called as they finish, until one fails.
     pub async fn prepare(
         &self,
         task: &Task,
         report: impl Fn(Preparing),
     ) -> Result<(), FeatureError> {
-        let mut pending = BTreeSet::from_iter(0..self.list.len());
-        let hooks =
-            pending.iter().map(|&it| self.list[it].prepare(task).map(move |result| (it, result)));
+        let containers = || task.spec.known_to_ecs().map(Some).chain([None]);
+        let calls = |feature| containers().map(move |container| Call { feature, container });
+        let mut pending = BTreeSet::from_iter((0..self.list.len()).flat_map(calls));
+        let hooks = pending.iter().map(|&call| self.call(task, call).map(move |it| (call, it)));
         // Most hooks have nothing to do, and finish in the first batch.
-        let mut batches = FuturesUnordered::from_iter(hooks).ready_chunks(self.list.len().max(1));
-        let mut errors = BTreeMap::new();
+        let mut batches = FuturesUnordered::from_iter(hooks).ready_chunks(pending.len().max(1));
+        let (mut errors, is_live) = (BTreeMap::new(), task.has_active_containers());
         while let Some(batch) = batches.next().await {
-            for (position, result) in batch {
-                pending.remove(&position);
-                errors.extend(result.err().map(|error| (position, error)));
+            for (call, result) in batch {
+                pending.remove(&call);
+                errors.extend(result.err().map(|error| (call, error)));
             }
             // A live task keeps running after a failure, and its next start must know of that.
-            if errors.is_empty() && !pending.is_empty() && !task.has_active_containers() {
+            if errors.is_empty() && !pending.is_empty() && !is_live {
                 report(Preparing(pending.clone()));
             }
+            if !errors.is_empty() && pending.iter().all(|call| call.container.is_some()) {
+                break;
+            }
         }
-        if task.has_active_containers() {
-            self.unprepared.lock().insert(task.spec.arn.clone(), errors.keys().copied().collect());
+        if is_live {
+            let failed = errors.keys().map(|call| call.feature).collect();
+            self.unprepared.lock().insert(task.spec.arn.clone(), failed);
         }
         // Prefer a D-Bus outage to other errors, since the engine retries after one.
         errors.into_values().min_by_key(|error| !is_bus_outage(error)).map_or(Ok(()), Err)
     }
 
-    /// Whether a container's step needs none of the features that are still preparing.
+    async fn call(&self, task: &Task, call: Call) -> Result<(), FeatureError> {
+        let feature = &self.list[call.feature];
+        let Some(index) = call.container else { return feature.prepare(task).await };
+        match feature.fetch_for(task, index).await {
+            // The task's other containers must still be able to start.
+            Err(error) if task.has_active_containers() => {
+                let outcome = "Cannot prepare a task resource; retrying when a container needs it";
+                warn(&task.spec.arn, outcome, &*error);
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// Whether a container's step needs none of the calls that have yet to finish.
     pub fn is_prepared_for(
         &self,
         preparing: &Preparing,
@@ -67,7 +95,8 @@ impl Features {
         index: usize,
         step: Step,
     ) -> bool {
-        !preparing.0.iter().any(|&position| self.list[position].must_prepare_for(spec, index, step))
+        let mut calls = preparing.0.iter().filter(|it| it.container.is_none_or(|of| of == index));
+        !calls.any(|call| self.list[call.feature].must_prepare_for(spec, index, step))
     }
 
     /// Retries the hooks that failed. No container is created or started until they have succeeded.
@@ -81,24 +110,5 @@ impl Features {
             }
         }
         Ok(())
-    }
-}
-
-/// The result of `prepare`, for a feature that fetches again when a container needs the data. The
-/// containers of a live task that need none of it must still be able to start.
-pub(super) fn prefetched(
-    task: &Task,
-    result: Result<(), FeatureError>,
-) -> Result<(), FeatureError> {
-    match result {
-        Err(error) if task.has_active_containers() => {
-            warn(
-                &task.spec.arn,
-                "Cannot prepare a task resource; retrying when a container needs it",
-                &*error,
-            );
-            Ok(())
-        }
-        result => result,
     }
 }

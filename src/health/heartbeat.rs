@@ -12,16 +12,24 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 type LastSeen = Mutex<Instant>;
 type Registered = (&'static str, Weak<LastSeen>);
 
-#[derive(Clone, Default)]
-pub struct Heartbeats(Arc<Mutex<Vec<Registered>>>);
+#[derive(Clone)]
+pub struct Heartbeats {
+    loops: Arc<Mutex<Vec<Registered>>>,
+    /// All loops beat at multiples of the interval from this time, and so in one wake-up.
+    epoch: Instant,
+}
 
 impl Heartbeats {
+    pub fn new(epoch: Instant) -> Self {
+        Self { loops: Arc::default(), epoch }
+    }
+
     /// The loop is monitored until the returned [`Heartbeat`] is dropped.
     pub fn register(&self, name: &'static str) -> Heartbeat {
         let last_seen = Arc::new(Mutex::new(Instant::now()));
-        self.0.lock().expect("panics abort").push((name, Arc::downgrade(&last_seen)));
-        let mut ticks = tokio::time::interval(BEAT_INTERVAL);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.loops.lock().expect("panics abort").push((name, Arc::downgrade(&last_seen)));
+        let mut ticks = tokio::time::interval_at(self.epoch, BEAT_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         Heartbeat { last_seen, ticks }
     }
 
@@ -29,7 +37,7 @@ impl Heartbeats {
     pub fn stalled(&self) -> Option<&'static str> {
         let is_overdue =
             |seen: Arc<LastSeen>| seen.lock().expect("panics abort").elapsed() > STALL_TIMEOUT;
-        self.0
+        self.loops
             .lock()
             .expect("panics abort")
             .iter()
@@ -71,7 +79,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_loop_stuck_in_an_undeclared_wait_is_stalled() {
-        let heartbeats = Heartbeats::default();
+        let heartbeats = Heartbeats::new(Instant::now());
         let mut heartbeat = heartbeats.register("loop");
         heartbeat.during(sleep(Duration::from_hours(1))).await;
         assert_eq!(heartbeats.stalled(), None);

@@ -6,3 +6,4 @@ pub mod linux;
 pub mod logging;
 pub mod net;
 pub mod systemd;
+pub mod timer;

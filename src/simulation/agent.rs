@@ -182,7 +182,7 @@ pub fn run_once(world: &Arc<Mutex<World>>) {
 /// Mirrors the start-up in `daemon`.
 async fn start(backend: &SimBackend) {
     let (commands, commands_received) = mpsc::unbounded_channel();
-    let (parts, contents, new_reports, undelivered) = {
+    let (parts, mut contents, new_reports, undelivered) = {
         let mut world = backend.world();
         let suspect = Arc::<Mutex<String>>::default();
         let current = suspect.clone();
@@ -198,6 +198,7 @@ async fn start(backend: &SimBackend) {
         process.set_bus_stalled(world.docker.is_bus_stalled);
         let mut contents = world.disk.load();
         contents.tasks.iter().for_each(|task| process.registry.publish(task));
+        contents.settled.iter().for_each(|task| process.registry.publish_packed(task));
         world.trace(format_args!("The agent starts, with {} tasks", contents.tasks.len()));
         if world.disk.is_unopened {
             world.count(Coverage::StartedWithoutDisk);
@@ -239,7 +240,7 @@ async fn start(backend: &SimBackend) {
             tasks_allowed: open.subscribe(),
             firewall_ready: open.subscribe(),
             crash_tracker: CrashTracker::new(crash_counts, record_suspect),
-            heartbeats: Heartbeats::default(),
+            heartbeats: Heartbeats::new(tokio::time::Instant::now()),
             metrics: Metrics::default().tasks,
         };
         let undelivered = conditions.handle(Condition::ReportsUndelivered);
@@ -252,7 +253,7 @@ async fn start(backend: &SimBackend) {
     tokio::spawn(parts.records.clone().run_writer());
     let outbox = Outbox::with_sink(Box::new(backend.clone()), parts.records.clone(), &undelivered);
     tokio::spawn(outbox.run(new_reports, parts.heartbeats.register("the outbox")));
-    let engine = Engine::start(parts, scenario::capacity(), contents.tasks, false).await;
+    let engine = Engine::start(parts, scenario::capacity(), &mut contents).await;
     tokio::spawn(engine.run(commands_received));
 }
 

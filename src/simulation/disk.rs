@@ -65,17 +65,15 @@ impl Disk {
         }
         let definition = |record: &Record| (record.arn.clone(), record.definition.clone());
         let mut contents = Contents {
-            tasks: self.tasks.iter().map(Record::task).collect(),
             definitions: self.tasks.iter().map(definition).collect(),
             outbox: self.outbox.clone(),
             pulled_images: self.pulled.clone(),
             ..Contents::default()
         };
+        self.tasks.iter().for_each(|record| contents.add_task(record.task()));
         self.finished.iter().for_each(|arn| contents.finished.insert(arn));
         contents.apply_unsaved(copies);
-        let stopped = contents.tasks.iter().filter(|task| task.status == Status::Stopped);
-        self.stopped =
-            stopped.map(|task| task.spec.arn.clone()).chain(self.finished.clone()).collect();
+        self.stopped = contents.stopped_tasks().cloned().chain(self.finished.clone()).collect();
         contents
     }
 

@@ -8,15 +8,17 @@ use super::agent::SimBackend;
 use super::containers::Slot;
 use super::scenario::Poison;
 use super::world::World;
-use crate::domain::task::{ContainerRequest, RequiredCapability, Step, Task, TaskSpec};
+use crate::domain::task::{ContainerRequest, RequiredCapability, Status, Step, Task, TaskSpec};
 use crate::features::{Feature, FeatureError, TaskHandle};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Resources {
     /// From `prepare` to `clean_up`.
     pub cgroup: bool,
-    /// From `configure_container` or `before_start` to `after_containers_stop`.
+    /// From `while_task_starts`, `configure_container` or `before_start` to `after_containers_stop`.
     pub mount: bool,
+    /// A mount helper outlives a hook that is cancelled, and fails once this has been removed.
+    pub mount_point: bool,
 }
 
 enum Failure {
@@ -78,6 +80,22 @@ impl Feature for SimBackend {
         .await
     }
 
+    async fn while_task_starts(&self, task: &Task) {
+        if task.spec.volumes.is_empty() || task.status >= Status::Running {
+            return;
+        }
+        {
+            let mut world = self.world();
+            let task = world.task(&task.spec.arn);
+            world.tasks[task].resources.mount_point = true;
+        }
+        let mount = |world: &mut World, task: usize| {
+            let resources = &mut world.tasks[task].resources;
+            resources.mount |= resources.mount_point;
+        };
+        let _: Result<(), _> = self.hook(task, (None, Failure::IsHarmless), mount).await;
+    }
+
     async fn configure_container(
         &self,
         task: &Task,
@@ -119,6 +137,7 @@ impl Feature for SimBackend {
         self.hook(task, (None, Failure::Never), |world, task| {
             super::invariants::on_stop_hooks(world, task);
             world.tasks[task].resources.mount = false;
+            world.tasks[task].resources.mount_point = false;
         })
         .await
     }

@@ -272,7 +272,7 @@ fn leftover(world: &World) -> Option<String> {
             !process.conditions.subscribe().current().impairments().is_empty(),
             "the host is impaired",
         ),
-        (!process.registry.tasks().is_empty(), "the registry has a task"),
+        (process.registry.all_tasks().next().is_some(), "the registry has a task"),
         (*process.unreported_changes.borrow() != 0, "the outbox counts a report"),
         (
             process.available_resources.borrow().is_none_or(|it| it.cpu_units.free < CPU_UNITS),

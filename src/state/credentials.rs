@@ -12,7 +12,7 @@ use std::sync::{Arc, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::domain::task::{Credentials, CredentialsId, Role, Status, Task, TaskArn};
+use crate::domain::task::{Credentials, CredentialsId, Role, Task, TaskArn};
 use crate::domain::util::{CachedBody, Secret};
 use crate::platform::linux::files::{ROOT_ONLY, remove_file_if_present, replace_file};
 use crate::platform::linux::run_files::RUN_DIRECTORY;
@@ -108,7 +108,7 @@ impl CredentialStore {
     /// found".
     pub fn expect(&self, task: &Task) {
         let mut grants = self.grants.write().expect("panics abort");
-        let task_role = task.task_role.as_ref().filter(|_| task.status < Status::Stopped);
+        let task_role = task.task_role.as_ref().filter(|_| task.is_live());
         for (role, id) in
             [(Role::Application, task_role), (Role::Execution, task.execution_role.as_ref())]
         {

@@ -8,7 +8,7 @@ use strum::IntoEnumIterator;
 use tokio::sync::watch;
 
 use crate::domain::identity::Identity;
-use crate::domain::task::{EndpointId, Status, Task, TaskArn, TaskStage};
+use crate::domain::task::{Container, EndpointId, PackedTask, Task, TaskArn, TaskStage};
 
 #[derive(Clone, Default)]
 pub struct TaskRegistry {
@@ -21,7 +21,31 @@ struct Snapshots {
     identity: Option<Arc<Identity>>,
     registered: bool,
     tasks: BTreeMap<TaskArn, Arc<Task>>,
+    /// Stopped tasks that only await their cleanup. They are not in `tasks`.
+    packed: BTreeMap<TaskArn, PackedTask>,
     endpoints: HashMap<EndpointId, (TaskArn, usize)>,
+}
+
+impl Snapshots {
+    fn task(&self, arn: &TaskArn) -> Option<Arc<Task>> {
+        let packed = || Some(self.packed.get(arn)?.unpack().into());
+        self.tasks.get(arn).cloned().or_else(packed)
+    }
+
+    fn live(&self) -> impl Iterator<Item = &Arc<Task>> {
+        self.tasks.values().filter(|task| task.is_live())
+    }
+
+    /// Returns whether the task had a snapshot.
+    fn remove_snapshot(&mut self, arn: &TaskArn) -> bool {
+        self.tasks.remove(arn).is_some() || self.packed.remove(arn).is_some()
+    }
+
+    fn add_endpoints(&mut self, arn: &TaskArn, task: &Task) {
+        for (index, container) in task.containers.iter().enumerate() {
+            self.endpoints.insert(container.endpoint_id.clone(), (arn.clone(), index));
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,22 +79,54 @@ impl TaskRegistry {
     }
 
     pub fn task(&self, arn: &TaskArn) -> Option<Arc<Task>> {
-        self.read().tasks.get(arn).cloned()
+        self.read().task(arn)
     }
 
-    pub fn tasks(&self) -> Vec<Arc<Task>> {
-        self.read().tasks.values().cloned().collect()
+    /// The tasks that have not stopped.
+    pub fn live_tasks(&self) -> Vec<Arc<Task>> {
+        self.read().live().cloned().collect()
+    }
+
+    /// Includes the stopped tasks, which may be thousands. They are unpacked one at a time, so avoid collecting
+    /// them.
+    pub fn all_tasks(&self) -> impl Iterator<Item = Arc<Task>> + Clone + Send + use<> {
+        let registry = self.read();
+        let tasks: Vec<_> = registry.tasks.values().cloned().collect();
+        let packed: Vec<_> = registry.packed.values().cloned().collect();
+        tasks.into_iter().chain(packed.into_iter().map(|task| task.unpack().into()))
+    }
+
+    /// The tasks that have a container whose Docker id is wanted.
+    pub fn tasks_with_container(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Arc<Task>> {
+        let registry = self.read();
+        let has_it = |task: &&Arc<Task>| {
+            task.containers.iter().filter_map(Container::docker_id).any(&is_wanted)
+        };
+        let packed = registry.packed.values().filter(|task| task.docker_ids().any(&is_wanted));
+        let unpacked = packed.map(|task| task.unpack().into());
+        registry.tasks.values().filter(has_it).cloned().chain(unpacked).collect()
+    }
+
+    pub fn has_live_tasks(&self) -> bool {
+        self.read().live().next().is_some()
+    }
+
+    /// Whether any task has yet to be cleaned up after its stop.
+    pub fn has_stopped_tasks(&self) -> bool {
+        let registry = self.read();
+        !registry.packed.is_empty() || registry.tasks.values().any(|task| !task.is_live())
     }
 
     pub fn has_relay_users(&self) -> bool {
-        let uses_relay =
-            |task: &Arc<Task>| task.spec.service_connect.is_some() && task.status < Status::Stopped;
-        self.read().tasks.values().any(uses_relay)
+        self.read().live().any(|task| task.spec.service_connect.is_some())
     }
 
     pub fn count_by_stage(&self) -> Vec<(TaskStage, usize)> {
         let registry = self.read();
-        let count = |stage| registry.tasks.values().filter(|task| task.stage() == stage).count();
+        let count = |stage| {
+            let packed = if stage == TaskStage::Stopped { registry.packed.len() } else { 0 };
+            packed + registry.tasks.values().filter(|task| task.stage() == stage).count()
+        };
         TaskStage::iter().map(|stage| (stage, count(stage))).collect()
     }
 
@@ -78,16 +134,13 @@ impl TaskRegistry {
     pub fn container_at(&self, endpoint_id: &str) -> Option<(Arc<Task>, usize)> {
         let registry = self.read();
         let (arn, index) = registry.endpoints.get(endpoint_id)?;
-        Some((registry.tasks.get(arn)?.clone(), *index))
+        Some((registry.task(arn)?, *index))
     }
 
     /// The awsvpc task that a request comes from. A stopped task's address may have been reassigned.
     pub fn task_at(&self, source: IpAddr) -> Option<Arc<Task>> {
         let IpAddr::V4(source) = source.to_canonical() else { return None };
-        let is_there = |task: &&Arc<Task>| {
-            task.bridge_address == Some(source) && task.status < Status::Stopped
-        };
-        self.read().tasks.values().find(is_there).cloned()
+        self.read().live().find(|task| task.bridge_address == Some(source)).cloned()
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -119,19 +172,28 @@ impl TaskRegistryWriter {
     pub fn publish(&self, task: &Task) {
         self.change(|registry| {
             let arn = &task.spec.arn;
-            if registry.tasks.insert(arn.clone(), task.clone().into()).is_none() {
-                for (index, container) in task.containers.iter().enumerate() {
-                    registry.endpoints.insert(container.endpoint_id.clone(), (arn.clone(), index));
-                }
+            if !registry.remove_snapshot(arn) {
+                registry.add_endpoints(arn, task);
             }
+            registry.tasks.insert(arn.clone(), task.clone().into());
+        });
+    }
+
+    pub fn publish_packed(&self, packed: &PackedTask) {
+        self.change(|registry| {
+            if !registry.remove_snapshot(packed.arn()) {
+                registry.add_endpoints(packed.arn(), &packed.unpack());
+            }
+            registry.packed.insert(packed.arn().clone(), packed.clone());
         });
     }
 
     pub fn remove(&self, arn: &TaskArn) {
         self.change(|registry| {
-            for container in registry.tasks.remove(arn).iter().flat_map(|task| &task.containers) {
+            for container in registry.task(arn).iter().flat_map(|task| &task.containers) {
                 registry.endpoints.remove(&container.endpoint_id);
             }
+            registry.remove_snapshot(arn);
         });
     }
 

@@ -102,8 +102,7 @@ impl Startup<'_> {
             heartbeats: heartbeats.clone(),
             metrics: self.daemon.metrics.tasks.clone(),
         };
-        let tasks = std::mem::take(&mut contents.tasks);
-        let engine = Engine::start(parts, capacity, tasks, contents.needs_recovery).await;
+        let engine = Engine::start(parts, capacity, contents).await;
         loops.spawn(engine.run(commands_received));
 
         let features = clients.features.clone();

@@ -2,10 +2,50 @@
 
 use std::sync::Arc;
 
-use super::{Definition, Status, Task, TaskSpec};
+use super::{Container, Definition, Status, Task, TaskArn, TaskSpec};
 
 /// Introspection and cleanup read these labels, and no others.
 const ECS_LABELS: &str = "com.amazonaws.ecs.";
+
+/// A stopped task as one string of bytes, which takes a fifth of the memory. Unpacking takes microseconds.
+///
+/// The bytes never leave the process, so their format may change freely.
+#[derive(Clone)]
+pub struct PackedTask {
+    arn: TaskArn,
+    /// Separated by spaces. Monitors look up each container by its id, which must not unpack every task.
+    docker_ids: Arc<str>,
+    bytes: Arc<[u8]>,
+}
+
+impl PackedTask {
+    /// Like a restart, this drops the task's `scratch` fields.
+    pub fn new(mut task: Task) -> Self {
+        assert_eq!(task.status, Status::Stopped);
+        task.compact_if_stopped();
+        let bytes = postcard::to_stdvec(&task).expect("every field has a known length");
+        let ids: Vec<_> = task.containers.iter().filter_map(Container::docker_id).collect();
+        Self { arn: task.spec.arn.clone(), docker_ids: ids.join(" ").into(), bytes: bytes.into() }
+    }
+
+    pub fn arn(&self) -> &TaskArn {
+        &self.arn
+    }
+
+    pub fn docker_ids(&self) -> impl Iterator<Item = &str> {
+        self.docker_ids.split_terminator(' ')
+    }
+
+    pub fn unpack(&self) -> Task {
+        postcard::from_bytes(&self.bytes).expect("this process has packed it")
+    }
+}
+
+impl std::fmt::Debug for PackedTask {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.unpack().fmt(f)
+    }
+}
 
 impl TaskSpec {
     /// The outline as a definition, if it is complete enough to reload a saved task from.
@@ -38,10 +78,50 @@ impl Task {
             container.features.environment_files = Vec::new();
         }
         self.spec = Arc::new(spec);
-        self.containers.shrink_to_fit();
         for seen in self.containers.iter_mut().flat_map(|container| &mut container.observed) {
             let labels = std::mem::take(&mut seen.labels).into_iter();
             seen.labels = labels.filter(|(name, _)| name.starts_with(ECS_LABELS)).collect();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::domain::task::tests::{Harness, eni};
+    use crate::domain::task::{CredentialsId, HealthStatus, Role};
+
+    #[test]
+    fn a_packed_task_keeps_all_that_a_compacted_one_has_and_json_gets_no_bearer_id() {
+        let labels = json!({"Labels": {"x-ecsd.stop-delay": "5s"}}).to_string();
+        let mut harness = Harness::of(json!({
+            "cpu": 0.5,
+            "pidMode": "task",
+            "elasticNetworkInterfaces": [eni()],
+            "volumes": [{"name": "data", "type": "efs", "efsVolumeConfiguration": {"fileSystemId": "fs-1"}}],
+            "containers": [{
+                "name": "app",
+                "essential": true,
+                "environment": {"A": "dropped"},
+                "dockerConfig": {"config": labels},
+                "portMappings": [{"containerPortRange": "80-81"}],
+                "mountPoints": [{"sourceVolume": "data", "containerPath": "/data"}],
+                "restartPolicy": {"enabled": true, "ignoredExitCodes": [3]},
+            }],
+        }));
+        harness.run().check_health("app", HealthStatus::Unhealthy, "oh");
+        harness.task.record_role(Role::Execution, &CredentialsId::new("bearer"), "arn:role");
+        harness.exit("app", 3).task.finish_stop_hooks();
+        let mut task = harness.run().task.clone();
+
+        let packed = PackedTask::new(task.clone());
+        task.compact_if_stopped();
+        task.scratch = Default::default();
+        task.containers.iter_mut().for_each(|container| container.scratch = Default::default());
+        assert_eq!(packed.unpack(), task);
+        assert_eq!(Vec::from_iter(packed.docker_ids()), ["id0", "id1", "id2"]);
+        assert!(!serde_json::to_string(&task).unwrap().contains("bearer"));
     }
 }

@@ -11,7 +11,7 @@ use super::{
     Observation, Status, Step, StepProgress,
 };
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Container {
     pub docker_name: String,
     pub endpoint_id: EndpointId,
@@ -58,6 +58,7 @@ pub struct Container {
     pub observed: Option<Observation>,
     pub agent: Option<AgentStatus>,
     pub has_unreported_agent_status: bool,
+    #[serde(skip)]
     pub scratch: ContainerScratch,
 }
 
@@ -84,7 +85,7 @@ pub struct ContainerScratch {
 }
 
 /// The status of a container's SSM agent, which serves ECS Exec.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentStatus {
     pub is_running: bool,
     pub reason: String,

@@ -3,11 +3,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Extensions;
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ContainerFeatures {
     pub secrets: Vec<SecretRef>,
     /// ARNs of S3 objects. The first that sets a variable wins.
@@ -19,14 +20,14 @@ pub struct ContainerFeatures {
     pub exec_agent: Option<ExecAgent>,
     pub gpus: Vec<String>,
     /// Set if it shares its GPU. The error is what is wrong with its `sharingStrategy`.
-    pub gpu_share: Option<Result<GpuShare, &'static str>>,
+    pub gpu_share: Option<Result<GpuShare, String>>,
     /// Such as `credentialspec:file:///etc/ecs/web.json`.
     pub credential_spec: Option<String>,
     pub extensions: Extensions,
 }
 
 /// The part of a GPU that NVIDIA's Multi-Process Service (MPS) lets a container use.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuShare {
     pub memory_mib: u64,
     pub max_compute_percent: Option<u64>,
@@ -37,7 +38,7 @@ pub type KerberosLeases = BTreeMap<String, BTreeMap<String, String>>;
 
 impl ContainerFeatures {
     pub fn valid_gpu_share(&self) -> Option<GpuShare> {
-        self.gpu_share?.ok()
+        self.gpu_share.clone()?.ok()
     }
 }
 
@@ -58,7 +59,7 @@ pub fn is_credential_spec(security_option: &Value) -> bool {
     security_option.as_str().is_some_and(|option| option.starts_with("credentialspec"))
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SecretRef {
     /// The name of the environment variable, file or log option.
     pub name: String,
@@ -70,13 +71,13 @@ pub struct SecretRef {
     pub value_from: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum SecretStore {
     Parameters,
     SecretsManager,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Registry {
     Ecr(EcrRegistry),
     /// A registry whose credentials are in Secrets Manager.
@@ -86,7 +87,7 @@ pub enum Registry {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct EcrRegistry {
     pub region: String,
     pub id: Option<String>,
@@ -94,13 +95,13 @@ pub struct EcrRegistry {
     pub uses_execution_role: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogRouter {
     pub kind: String,
     pub options: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExecAgent {
     pub session_limit: u32,
 }

@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 /// ECS gives no IPv6 prefix for a dual-stack interface.
 const DUAL_STACK_PREFIX: u8 = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mac(pub [u8; 6]);
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +40,7 @@ impl fmt::Display for Mac {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Eni {
     pub ec2_id: String,
     pub mac: Mac,
@@ -56,7 +57,7 @@ pub struct Eni {
 }
 
 /// A branch ENI: a VLAN on the instance's trunk rather than a separate device.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
     pub trunk: Mac,
     pub vlan_id: u16,

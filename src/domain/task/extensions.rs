@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
 use super::{ContainerSpec, TaskSpec, is_plain_name};
@@ -26,6 +27,8 @@ pub(super) const MAX_QUOTED_BYTES: usize = 60;
     strum::Display,
     strum::EnumIter,
     strum::IntoStaticStr,
+    Serialize,
+    Deserialize,
 )]
 #[strum(serialize_all = "kebab-case", prefix = "x-ecsd.")]
 pub enum Label {
@@ -46,7 +49,7 @@ impl Label {
 }
 
 /// Each message completes "container NAME ...".
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum LabelError {
     #[error("has the unknown label {name:?}; did you mean {nearest}?")]
     Unknown { name: String, nearest: Label },
@@ -57,7 +60,7 @@ pub enum LabelError {
 }
 
 /// What a container's labels ask for. An invalid label has no effect.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extensions {
     /// The valid labels, with their values as written.
     pub labels: BTreeMap<Label, String>,

@@ -32,6 +32,10 @@ pub enum MemoryLimit {
 }
 
 impl OomKill {
+    pub fn was_in(&self, docker_id: &str) -> bool {
+        !docker_id.is_empty() && self.victim_cgroup.contains(docker_id)
+    }
+
     fn is_at_parent_of_tasks(&self) -> bool {
         let name = self.full_cgroup.as_ref().and_then(|path| path.rsplit('/').next());
         matches!(name, Some("ecs" | "ecstasks.slice"))
@@ -83,9 +87,8 @@ impl Task {
     }
 
     /// The index of the container whose process was killed, if it belongs to this task.
-    pub fn oom_victim_index(&self, kill: &OomKill) -> Option<usize> {
-        let is_victim = |id: &str| !id.is_empty() && kill.victim_cgroup.contains(id);
-        self.containers.iter().position(|container| container.docker_id().is_some_and(is_victim))
+    fn oom_victim_index(&self, kill: &OomKill) -> Option<usize> {
+        self.containers.iter().position(|it| it.docker_id().is_some_and(|id| kill.was_in(id)))
     }
 
     pub fn record_oom_kill(&mut self, kill: &OomKill, now: Timestamp) {

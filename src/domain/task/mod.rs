@@ -40,6 +40,7 @@ mod volume;
 
 pub use admission::{Admission, AdmissionResult, AvailableResources, Capacity, ResourceAmount};
 pub use attachment::{Attached, Attachment};
+pub use compact::PackedTask;
 pub use container::{AgentStatus, Container, HeldSignal, LabelStatus};
 pub use container_features::{
     ContainerFeatures, EcrRegistry, ExecAgent, GpuShare, KerberosLeases, LogRouter, Registry,

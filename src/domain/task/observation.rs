@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::{Binding, Port};
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
     pub docker_id: String,
     pub image_id: String,
@@ -29,7 +30,7 @@ pub struct Observation {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ContainerPhase {
     /// Not running, with no exit on record: it has yet to start, or it vanished.
     #[default]
@@ -46,7 +47,7 @@ pub enum ContainerPhase {
 }
 
 /// A restart of Docker or of the host, since a container that has exited was started.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum HostEvent {
     /// Docker stopped, which ended the container.
     DockerRestart,
@@ -75,7 +76,7 @@ impl ContainerPhase {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum HealthStatus {
     Healthy,
     Unhealthy,
@@ -90,7 +91,7 @@ impl HealthStatus {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
     pub status: HealthStatus,
     pub since: Timestamp,
@@ -98,7 +99,7 @@ pub struct Health {
     pub output: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ContainerNetwork {
     pub mode: String,
     /// Empty when the container has no address there.
@@ -106,7 +107,7 @@ pub struct ContainerNetwork {
     pub ipv6: Option<Ipv6Addr>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
     pub volume: Option<String>,
     pub source: String,

@@ -28,10 +28,13 @@ pub enum MatchKind {
 
 impl Selection {
     /// The summaries of those tasks that may be selected.
-    pub fn candidates(&self, tasks: &[Arc<Task>], now: Timestamp) -> Vec<TaskSummary> {
-        let tasks =
-            tasks.iter().filter(|it| *self != Self::NotStopped || it.stage() != TaskStage::Stopped);
-        tasks.map(|task| task.summary(now)).filter(|summary| self.may_include(summary)).collect()
+    pub fn candidates(
+        &self,
+        tasks: impl IntoIterator<Item = Arc<Task>>,
+        now: Timestamp,
+    ) -> Vec<TaskSummary> {
+        let summaries = tasks.into_iter().map(|task| task.summary(now));
+        summaries.filter(|summary| self.may_include(summary)).collect()
     }
 
     pub fn may_include(&self, summary: &TaskSummary) -> bool {

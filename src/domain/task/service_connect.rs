@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServiceConnect {
     /// The index of the proxy among the task's containers.
     pub proxy: usize,
@@ -14,7 +15,7 @@ pub struct ServiceConnect {
     pub hosts: Vec<(String, IpAddr)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listener {
     pub name: String,
     pub port: u16,
@@ -22,7 +23,7 @@ pub struct Listener {
     pub is_chosen_by_agent: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ingress {
     pub listener: Listener,
     /// In awsvpc mode, the application's port whose traffic goes to the listener instead.
@@ -31,7 +32,7 @@ pub struct Ingress {
     pub host_port: Option<u16>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Egress {
     pub listener: Listener,
     pub virtual_networks: Vec<IpNet>,

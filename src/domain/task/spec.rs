@@ -13,7 +13,7 @@ use super::{
     VolumeSource,
 };
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct TaskSpec {
     pub arn: TaskArn,
     pub family: String,
@@ -39,14 +39,14 @@ pub struct TaskSpec {
 }
 
 /// As ECS sent it. The feature validates it.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProxyConfiguration {
     pub kind: String,
     pub properties: BTreeMap<String, String>,
 }
 
 /// A device that ECS has assigned to some of the task's containers.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Association {
     pub kind: String,
     pub name: String,
@@ -55,7 +55,7 @@ pub struct Association {
     pub content: String,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ContainerKind {
     #[default]
     Normal,
@@ -74,7 +74,7 @@ impl ContainerKind {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ContainerSpec {
     pub name: String,
     pub kind: ContainerKind,
@@ -100,6 +100,7 @@ pub struct ContainerSpec {
     pub stop_timeout: Option<Duration>,
     pub has_health_check: bool,
     pub restart_policy: Option<RestartPolicy>,
+    #[serde(skip)]
     pub docker: DockerOverlay,
     /// A copy from `docker`, which is dropped when the task stops. `None` for Docker's default driver.
     pub log_destination: Option<LogDestination>,
@@ -137,26 +138,26 @@ impl DockerOverlay {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountPoint {
     pub volume: String,
     pub path: String,
     pub read_only: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumesFrom {
     pub container: String,
     pub read_only: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub container: String,
     pub alias: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dependency {
     pub container: String,
     pub condition: Condition,
@@ -169,7 +170,7 @@ impl Dependency {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Condition {
     Create,
     Start,
@@ -193,7 +194,7 @@ impl Condition {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RestartPolicy {
     pub ignored_exit_codes: Vec<i32>,
     /// A container that ran for less than this is not restarted.
@@ -214,13 +215,13 @@ impl RestartPolicy {
 /// Something that not every host provides. A task runs only if features provide all that it requires.
 ///
 /// The `Display` text completes "the task requires ...".
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RequiredCapability {
     Awsvpc,
     ServiceConnect,
     SeveralInterfaces,
     NetworkMode(String),
-    SharedNamespace(&'static str),
+    SharedNamespace(String),
     VolumeType(String),
     Attachment(String),
     Device(String),
@@ -294,6 +295,13 @@ impl TaskSpec {
     pub fn volumes_of(&self, index: usize) -> impl Iterator<Item = (&String, &VolumeSource)> {
         let mounts = &self.containers[index].mounts;
         self.volumes.iter().filter(|(name, _)| mounts.iter().any(|mount| mount.volume == **name))
+    }
+
+    /// Whether the container waits for any container but a pause container.
+    pub fn has_own_dependencies(&self, index: usize) -> bool {
+        let targets = self.containers[index].dependencies.iter();
+        let mut targets = targets.filter_map(|on| self.index_of(&on.container));
+        targets.any(|target| !self.containers[target].kind.is_internal())
     }
 
     pub fn has_fault_injection(&self) -> bool {

@@ -21,6 +21,8 @@ use crate::domain::util::CachedBody;
     Ord,
     strum::EnumString,
     strum::IntoStaticStr,
+    Serialize,
+    Deserialize,
 )]
 #[strum(serialize_all = "UPPERCASE")]
 pub enum Status {
@@ -67,7 +69,7 @@ impl TaskStage {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub spec: Arc<TaskSpec>,
     /// In the order of `spec.containers`.
@@ -95,6 +97,7 @@ pub struct Task {
     pub pull_stopped_at: Option<Timestamp>,
     pub execution_stopped_at: Option<Timestamp>,
     pub stopped_at: Option<Timestamp>,
+    #[serde(skip)]
     pub scratch: TaskScratch,
 }
 
@@ -140,6 +143,11 @@ impl Task {
         }
     }
 
+    /// Whether it has not stopped. It may be waiting, starting or stopping.
+    pub fn is_live(&self) -> bool {
+        self.status < Status::Stopped
+    }
+
     pub fn each_container(&self) -> impl Iterator<Item = (&ContainerSpec, &Container)> {
         self.spec.containers.iter().zip(&self.containers)
     }
@@ -147,6 +155,14 @@ impl Task {
     /// The latest observation of the container that owns this container's address and ports.
     pub fn network_observation(&self, index: usize) -> Option<&Observation> {
         self.containers[self.spec.containers[index].network_of.unwrap_or(index)].observed.as_ref()
+    }
+
+    /// False only for an awsvpc task whose ENI is not set up.
+    pub fn has_its_network(&self) -> bool {
+        let pause = self.spec.network_pause().filter(|_| self.spec.eni.is_some());
+        pause
+            .map(|index| &self.containers[index])
+            .is_none_or(|it| it.is_provisioned && it.status < Status::Stopped)
     }
 
     pub fn stage(&self) -> TaskStage {

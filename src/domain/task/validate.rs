@@ -40,7 +40,7 @@ pub enum ValidationError {
     #[error("the S3 Files volume {volume} cannot be used: {problem}")]
     S3Files { volume: String, problem: String },
     #[error("container {container} has an invalid sharingStrategy: {problem}")]
-    GpuShare { container: String, problem: &'static str },
+    GpuShare { container: String, problem: String },
     #[error("container {container} {problem}")]
     Label { container: String, problem: LabelError },
     #[error("container {container} cannot expand its variable {variable}: {problem}")]
@@ -121,11 +121,13 @@ impl TaskSpec {
             return Err(ValidationError::EmptyHealthCheck(container));
         }
         spec.validate_extensions()?;
-        match spec.features.gpu_share {
-            Some(Err(problem)) => return Err(ValidationError::GpuShare { container, problem }),
+        match &spec.features.gpu_share {
+            Some(Err(problem)) => {
+                return Err(ValidationError::GpuShare { container, problem: problem.clone() });
+            }
             // Its limits would apply only to the first.
             Some(Ok(_)) if spec.features.gpus.len() != 1 => {
-                let problem = "it must be assigned exactly one GPU";
+                let problem = "it must be assigned exactly one GPU".into();
                 return Err(ValidationError::GpuShare { container, problem });
             }
             _ => {}

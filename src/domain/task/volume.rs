@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum VolumeSource {
     HostPath(String),
     /// A Docker volume that is created and removed with the task.
@@ -20,7 +22,7 @@ pub enum VolumeSource {
     Other,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DockerVolume {
     pub name: String,
     pub driver: Option<String>,
@@ -32,7 +34,7 @@ pub struct DockerVolume {
 pub const S3_FILES: &str = "s3files";
 
 /// The services whose file systems amazon-efs-utils mounts.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
 pub enum FileService {
     #[default]
     #[strum(to_string = "EFS")]
@@ -41,7 +43,7 @@ pub enum FileService {
     S3Files,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EfsVolume {
     pub service: FileService,
     /// The name of the Docker volume through which containers mount it.
@@ -56,7 +58,7 @@ pub struct EfsVolume {
     pub access_point: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EbsVolume {
     pub id: String,
     /// EC2's device name, which on most instances differs from the kernel's.

@@ -12,7 +12,7 @@ use self::bridge::Bridge;
 use super::pause::{self, PauseError};
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskHandle, enabled};
 use crate::domain::config;
-use crate::domain::task::{ContainerRequest, Eni, Mac, RequiredCapability, Status, Task, TaskSpec};
+use crate::domain::task::{ContainerRequest, Eni, Mac, RequiredCapability, Task, TaskSpec};
 use crate::domain::util::version;
 use crate::health::Condition;
 use crate::platform::docker::Docker;
@@ -75,8 +75,7 @@ impl Awsvpc {
             interface::block_instance_metadata(&inside).await?;
         }
         interface::attach(&host, &inside, eni).await?;
-        let others =
-            self.registry.tasks().into_iter().filter(|other| other.status < Status::Stopped);
+        let others = self.registry.live_tasks().into_iter();
         let known: Vec<_> = others.filter_map(|other| other.bridge_address).collect();
         Ok(self.bridge.connect(&host, &inside, &known, &self.config.local_routes).await?)
     }

@@ -1,5 +1,6 @@
 //! Removes unused images and untracked containers, but nothing that a task needs.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -10,9 +11,7 @@ use super::RequestedImages;
 use super::image_usage::{self, Uses};
 use super::inventory::{ImageInventory, is_named};
 use crate::domain::config::{Cleanup, PullBehavior};
-use crate::domain::task::{
-    Container, ContainerKind, ContainerPhase, ImageRef, ImageUse, Status, Task,
-};
+use crate::domain::task::{Container, ContainerKind, ContainerPhase, ImageRef, ImageUse, Task};
 use crate::domain::util::error_chain;
 use crate::features::FeatureContext;
 use crate::features::saved_state::{SavedState, StateGuard};
@@ -191,7 +190,7 @@ impl ImageGc {
         let Some(image) = self.docker.image(id).await? else { return Ok(false) };
         // It may have been tagged since the inventory was taken.
         if !inventory.may_remove(&image, &self.config)
-            || self.registry.tasks().iter().any(|task| needs(task, &image))
+            || self.registry.all_tasks().any(|task| needs(&task, &image))
         {
             return Ok(false);
         }
@@ -205,10 +204,12 @@ impl ImageGc {
 
     async fn remove_untracked_containers(&self, mut left: usize) -> Result<(), DockerError> {
         let listed = self.docker.containers().await?;
-        let tasks = self.registry.tasks();
+        let mut of_tasks = HashSet::new();
+        for task in self.registry.all_tasks() {
+            of_tasks.extend(task.containers.iter().map(|it| it.docker_ref().to_owned()));
+        }
         let belongs_to_task = |listed: &ListedContainer| {
-            let mut containers = tasks.iter().flat_map(|task| &task.containers);
-            containers.any(|it| [&*listed.id, &*listed.name].contains(&it.docker_ref()))
+            of_tasks.contains(&listed.id) || of_tasks.contains(&listed.name)
         };
         // Docker lists the newest first.
         for container in listed.iter().rev() {
@@ -254,7 +255,7 @@ fn needs(task: &Task, image: &Image) -> bool {
         None => {
             let has_digest =
                 |digest: &String| image.repo_digests.iter().any(|own| own.ends_with(digest));
-            task.status < Status::Stopped
+            task.is_live()
                 && (is_named(image, &spec.image) || container.image_digest.iter().any(has_digest))
         }
     })

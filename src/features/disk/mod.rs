@@ -23,10 +23,11 @@ pub use self::space::Space;
 use self::image_gc::ImageGc;
 use super::{Feature, FeatureContext, FeatureError};
 use crate::domain::config::{Cleanup, PullBehavior};
-use crate::domain::task::{ImageUse, Status, Step, Task, TaskSpec};
+use crate::domain::task::{ImageUse, Step, Task, TaskSpec};
 use crate::domain::util::error_chain;
 use crate::health::{Condition, ConditionHandle, HealthReceiver, Outage};
 use crate::platform::logging::id;
+use crate::platform::timer::next_tick;
 use crate::state::TaskRegistry;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
@@ -154,7 +155,7 @@ impl Disk {
     async fn watch(&self) {
         loop {
             let _ = self.check().await;
-            sleep(POLL_INTERVAL).await;
+            next_tick(POLL_INTERVAL).await;
         }
     }
 
@@ -162,8 +163,7 @@ impl Disk {
         let mut changes = self.registry.changes();
         loop {
             self.health.until(|health| health.has(Condition::DiskLow)).await;
-            let are_gone =
-                |_: &()| self.registry.tasks().iter().all(|task| task.status < Status::Stopped);
+            let are_gone = |_: &()| !self.registry.has_stopped_tasks();
             drop(timeout(CONTAINER_REMOVAL_TIMEOUT, changes.wait_for(are_gone)).await);
             // Removing images frees no space on any other disk.
             let image_disk = self.docker_disks.last().expect("there is Docker's root");

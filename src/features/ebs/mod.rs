@@ -73,7 +73,7 @@ impl Ebs {
         };
         // An earlier run of the agent may have exited between the mount and this step. But a task that is
         // using the volume may have changed its permissions.
-        if !self.mount(volume).await? && !self.registry.tasks().iter().any(is_user) {
+        if !self.mount(volume).await? && !self.registry.live_tasks().iter().any(is_user) {
             finish_mounting(volume, &device).await?;
         }
         Ok(())

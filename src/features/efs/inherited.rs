@@ -6,6 +6,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::{efs, mount_point};
+use crate::domain::task::Task;
 use crate::features::mounts;
 use crate::state::TaskRegistry;
 
@@ -45,10 +47,13 @@ pub async fn serve_if_needed(registry: &TaskRegistry) {
 
 /// The name and mount point of each inherited volume.
 fn volumes(registry: &TaskRegistry) -> Vec<(String, PathBuf)> {
-    let tasks = registry.tasks();
-    let all = tasks.iter().flat_map(|task| efs(&task.spec.volumes));
-    let inherited = all.filter(|(_, volume)| volume.is_inherited);
-    inherited.map(|(_, volume)| (volume.docker_name.clone(), mount_point(volume))).collect()
+    let inherited = |task: Arc<Task>| -> Vec<_> {
+        let all = efs(&task.spec.volumes).into_iter().map(|(_, volume)| volume);
+        all.filter(|it| it.is_inherited)
+            .map(|it| (it.docker_name.clone(), mount_point(it)))
+            .collect()
+    };
+    registry.all_tasks().flat_map(inherited).collect()
 }
 
 /// Serves until the last task with an inherited volume has been cleaned up.

@@ -9,19 +9,24 @@
 
 mod inherited;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use tokio::sync::oneshot;
 
 use super::mounts::{self, Locks};
-use super::{Capability, Feature, FeatureContext, FeatureError, TaskFailure, enabled, files, warn};
-use crate::domain::task::{
-    ContainerRequest, DockerVolume, EfsVolume, FileService, RequiredCapability, S3_FILES, Task,
-    VolumeSource, is_plain_name,
+use super::{
+    Capability, Feature, FeatureContext, FeatureError, TaskFailure, enabled, files, is_bus_outage,
+    warn,
 };
+use crate::domain::task::{
+    ContainerRequest, DockerVolume, EfsVolume, FileService, RequiredCapability, S3_FILES, Status,
+    Task, VolumeSource, is_plain_name,
+};
+use crate::domain::util::error_chain;
 use crate::platform::aws;
 use crate::platform::docker::Docker;
 use crate::platform::linux::command::{CommandError, HostCommand, Running};
@@ -68,7 +73,8 @@ pub struct Efs {
     docker: Docker,
     systemd: Manager,
     registry: TaskRegistry,
-    locks: Locks,
+    /// With the error of the mount that has just failed, for the containers that were waiting for it.
+    locks: Locks<Option<String>>,
 }
 
 impl Efs {
@@ -113,14 +119,27 @@ impl Efs {
         Ok(self.docker.create_volume(&volume).await?)
     }
 
+    /// A container with `dependsOn` tries again after another attempt's failure, since the containers before it
+    /// may have made the mount possible.
     async fn mount(
         &self,
         task: &Task,
         index: usize,
         volume: &EfsVolume,
     ) -> Result<(), FeatureError> {
+        let mut last_error = self.locks.hold(&mount_point(volume)).await;
+        if let Some(error) = last_error.clone().filter(|_| !task.spec.has_own_dependencies(index)) {
+            return Err(error.into());
+        }
+        let result = self.run_helper(task, volume).await;
+        *last_error =
+            result.as_ref().err().filter(|it| !is_bus_outage(it)).map(|it| error_chain(&**it));
+        result
+    }
+
+    /// Does nothing if the volume is mounted, or if Docker mounts it.
+    async fn run_helper(&self, task: &Task, volume: &EfsVolume) -> Result<(), FeatureError> {
         let target = mount_point(volume);
-        let _mounting = self.locks.hold(&target).await;
         if volume.is_inherited || !uses_helper(volume.service, &self.capabilities).await {
             return Ok(());
         }
@@ -133,9 +152,7 @@ impl Efs {
         }
         check(task, volume, true)?;
         let mut options = helper_options(task, volume);
-        if let Some(pause) =
-            task.spec.containers[index].network_of.filter(|_| task.spec.eni.is_some())
-        {
+        if let Some(pause) = task.spec.network_pause().filter(|_| task.spec.eni.is_some()) {
             let sandbox = self.docker.sandbox(task.containers[pause].docker_ref()).await?;
             options.push(format!(
                 "netns=/proc/{}/ns/net",
@@ -162,10 +179,13 @@ impl Efs {
     }
 
     async fn mount_all(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
+        let mut mounts = Vec::new();
         for (name, volume) in efs(task.spec.volumes_of(index)) {
-            self.mount(task, index, volume).await.map_err(|error| failure(name, volume, error))?;
+            mounts.push(async move {
+                self.mount(task, index, volume).await.map_err(|error| failure(name, volume, error))
+            });
         }
-        Ok(())
+        Ok(try_join_all(mounts).await.map(drop)?)
     }
 }
 
@@ -271,6 +291,19 @@ impl Feature for Efs {
             self.make_volume(task, volume).await.map_err(|error| failure(name, volume, error))?;
         }
         Ok(())
+    }
+
+    /// Each container repeats a mount that has failed here, and reports the error.
+    async fn while_task_starts(&self, task: &Task) {
+        let mut mounts = BTreeMap::new();
+        for index in
+            task.spec.known_to_ecs().filter(|&it| task.containers[it].status < Status::Created)
+        {
+            for (name, volume) in efs(task.spec.volumes_of(index)) {
+                mounts.entry(name).or_insert_with(|| self.mount(task, index, volume));
+            }
+        }
+        join_all(mounts.into_values()).await;
     }
 
     /// Docker reads a volume as it creates the container, and by now the task has its network.

@@ -225,12 +225,11 @@ impl FaultInjection {
     /// Removes the faults that no running task has started, counting `stopping` as stopped.
     async fn remove_host_faults(&self, stopping: Option<&TaskArn>) -> Result<(), FaultError> {
         let _guard = self.lock_of(None).lock_owned().await;
-        let mut running = self.registry.tasks();
+        let mut running = self.registry.live_tasks();
         running.retain(|task| {
             task.spec.has_fault_injection()
                 && is_on_host(task)
                 && Some(&task.spec.arn) != stopping
-                && task.status < Status::Stopped
                 && task.containers.iter().any(|it| it.status < Status::Stopped)
         });
         let is_unowned =

@@ -3,15 +3,13 @@
 use tokio::time::sleep;
 
 use super::{Gmsa, RETRY_DELAY};
-use crate::domain::task::Status;
 use crate::domain::util::error_chain;
 
 impl Gmsa {
     /// Returns whether all were released.
     async fn release_unused_leases(&self) -> bool {
         let mut saved = self.leases.lock().await.clone();
-        let mut in_use = self.registry.tasks();
-        in_use.retain(|task| task.status < Status::Stopped);
+        let in_use = self.registry.live_tasks();
         saved.retain(|id, _| in_use.iter().all(|task| task.spec.arn.id() != id));
         let mut are_all_released = true;
         for (task_id, leases) in &saved {

@@ -53,7 +53,7 @@ impl Gmsa {
     pub(super) async fn keep_renewing(&self) {
         let (mut keys, mut tasks) = (self.credential_store.changes(), self.registry.changes());
         loop {
-            let all = self.registry.tasks();
+            let all = self.registry.live_tasks();
             if join_all(all.iter().map(|task| self.renew_if_due(task))).await.contains(&false) {
                 let _ = tokio::time::timeout(RETRY_DELAY, keys.changed()).await;
             } else {

@@ -4,7 +4,6 @@ mod ecr;
 mod host_logins;
 mod host_puller;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,12 +11,12 @@ use serde_json::Value;
 
 use self::ecr::Tokens;
 pub use self::host_puller::HostPuller;
-use super::aws_client::{CallError, PerTaskCache, TaskAwsClient};
-use super::preparation::prefetched;
+use super::aws_client::{CallError, TaskAwsClient};
 use super::reason::{no_execution_role, prefixed};
+use super::task_cache::TaskCache;
 use super::{Capability, Feature, FeatureError};
 use crate::domain::config::Logins;
-use crate::domain::task::{Registry, Status, Step, Task, TaskSpec};
+use crate::domain::task::{Registry, Status, Step, Task, TaskArn, TaskSpec};
 use crate::domain::util::{Login, Secret};
 use crate::platform::aws::SecretVersion;
 
@@ -32,8 +31,8 @@ enum LoginError {
 }
 
 impl LoginError {
-    fn with_prefix(self) -> FeatureError {
-        let prefix = match &self {
+    fn with_prefix(self: Arc<Self>) -> FeatureError {
+        let prefix = match &*self {
             Self::Fetch(_, source) if source.lacks_credentials() => no_execution_role("Asm"),
             Self::Fetch(id, _) => format!("Asm fetching secret from the service for {id}"),
             Self::Shape(_) => "Asm fetching authorization data".into(),
@@ -43,14 +42,12 @@ impl LoginError {
     }
 }
 
-/// By the ARN of its secret.
-type Managed = BTreeMap<String, Login>;
-
 pub struct Registries {
     aws_client: TaskAwsClient,
     host_logins: Logins,
     tokens: Tokens,
-    managed: PerTaskCache<Managed>,
+    /// By the ARN of the secret.
+    managed: TaskCache<String, Login, LoginError>,
 }
 
 impl Registries {
@@ -59,7 +56,7 @@ impl Registries {
             aws_client: aws_client.clone(),
             host_logins: host_logins.clone(),
             tokens: Tokens::default(),
-            managed: PerTaskCache::new(),
+            managed: TaskCache::new(),
         }
     }
 
@@ -70,36 +67,28 @@ impl Registries {
             Some(Registry::Ecr(registry)) => Some(
                 self.tokens.get(&self.aws_client, task, registry).await.map_err(LoginError::Ecr)?,
             ),
-            Some(Registry::Private { secret, .. }) => {
-                self.managed(&task.spec).await?.get(secret).cloned()
+            Some(Registry::Private { region, secret }) => {
+                Some(Login::clone(&*self.managed(&task.spec.arn, region, secret).await?))
             }
             None => host_logins::best_match(&self.host_logins, &container.image).cloned(),
         })
     }
 
-    async fn managed(&self, spec: &TaskSpec) -> Result<Arc<Managed>, LoginError> {
+    async fn managed(
+        &self,
+        task: &TaskArn,
+        region: &str,
+        secret: &str,
+    ) -> Result<Arc<Login>, Arc<LoginError>> {
         let fetch = async {
-            let mut logins = Managed::new();
-            for container in &spec.containers {
-                if let Some(Registry::Private { region, secret }) = &container.features.registry
-                    && !logins.contains_key(secret)
-                {
-                    let version = &SecretVersion { id: secret.clone(), ..Default::default() };
-                    let call = |signer| async move {
-                        self.aws_client.aws.secret(&signer, region, version).await
-                    };
-                    let json = self.aws_client.call(Some(&spec.arn), call).await;
-                    let json = json.map_err(|error| LoginError::Fetch(secret.clone(), error))?;
-                    let login = json
-                        .as_ref()
-                        .and_then(parse)
-                        .ok_or_else(|| LoginError::Shape(secret.clone()))?;
-                    logins.insert(secret.clone(), login);
-                }
-            }
-            Ok(logins)
+            let version = &SecretVersion { id: secret.to_owned(), ..Default::default() };
+            let call =
+                |signer| async move { self.aws_client.aws.secret(&signer, region, version).await };
+            let json = self.aws_client.call(Some(task), call).await;
+            let json = json.map_err(|error| LoginError::Fetch(secret.to_owned(), error))?;
+            json.as_ref().and_then(parse).ok_or_else(|| LoginError::Shape(secret.to_owned()))
         };
-        self.managed.get_or_fetch(&spec.arn, fetch).await
+        self.managed.get_or_fetch(task, secret.to_owned(), fetch).await
     }
 }
 
@@ -123,15 +112,14 @@ impl Feature for Registries {
             && matches!(spec.containers[index].features.registry, Some(Registry::Private { .. }))
     }
 
-    async fn prepare(&self, task: &Task) -> Result<(), FeatureError> {
-        let is_needed = task.each_container().any(|(spec, container)| {
-            matches!(spec.features.registry, Some(Registry::Private { .. }))
-                && container.status < Status::Pulled
-        });
-        if !is_needed {
-            return Ok(());
+    async fn fetch_for(&self, task: &Task, index: usize) -> Result<(), FeatureError> {
+        if let Some(Registry::Private { region, secret }) =
+            &task.spec.containers[index].features.registry
+            && task.containers[index].status < Status::Pulled
+        {
+            self.managed(&task.spec.arn, region, secret).await.map_err(LoginError::with_prefix)?;
         }
-        prefetched(task, self.managed(&task.spec).await.map(drop).map_err(LoginError::with_prefix))
+        Ok(())
     }
 
     async fn after_containers_stop(&self, task: &Task) -> Result<(), FeatureError> {

@@ -1,6 +1,7 @@
 //! Fetches secrets from SSM and Secrets Manager, with a task's execution role.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
@@ -27,8 +28,8 @@ pub enum SecretError {
 }
 
 impl SecretError {
-    pub fn with_prefix(self) -> FeatureError {
-        let prefix = match &self {
+    pub fn with_prefix(self: Arc<Self>) -> FeatureError {
+        let prefix = match &*self {
             Self::Parameters { source, .. } if source.lacks_credentials() => {
                 no_execution_role("Ssm secret")
             }
@@ -71,17 +72,58 @@ pub struct SecretFetcher {
     pub aws_client: TaskAwsClient,
 }
 
+/// The secrets that one call to AWS returns. There is at least one, and all are in one store and region.
+pub struct Batch<'a>(Vec<&'a SecretRef>);
+
+impl<'a> Batch<'a> {
+    /// Each version of a Secrets Manager secret is in one batch, so that a username and a password from it are
+    /// consistent.
+    pub fn split(secrets: impl IntoIterator<Item = &'a SecretRef>) -> Vec<Self> {
+        let mut parameters = BTreeMap::<_, Vec<_>>::new();
+        let mut versions = BTreeMap::<_, Vec<_>>::new();
+        for secret in secrets {
+            match secret.store {
+                SecretStore::Parameters => {
+                    parameters.entry(source(secret)).or_default().push(secret)
+                }
+                SecretStore::SecretsManager => {
+                    let version = Reference::parse(&secret.value_from).ok().map(|it| it.version);
+                    versions.entry((&secret.region, version)).or_default().push(secret);
+                }
+            }
+        }
+        let parameters = Vec::from_iter(parameters.into_values());
+        let regions = parameters.chunk_by(|a, b| a[0].region == b[0].region);
+        let calls = regions.flat_map(|names| names.chunks(MAX_PARAMETERS_PER_CALL));
+        calls.map(<[_]>::concat).chain(versions.into_values()).map(Self).collect()
+    }
+
+    pub fn has_any_of(&self, secrets: &[&SecretRef]) -> bool {
+        secrets.iter().any(|secret| self.0.contains(secret))
+    }
+}
+
 impl SecretFetcher {
     /// Returns a value for the [`source`] of each secret.
-    pub async fn fetch(
+    pub async fn fetch_all(
         &self,
         task: &TaskArn,
         secrets: &[&SecretRef],
     ) -> Result<Values, SecretError> {
-        let (mut values, more) =
-            tokio::try_join!(self.parameters(task, secrets), self.managed(task, secrets))?;
-        values.extend(more);
-        Ok(values)
+        let batches = Batch::split(secrets.iter().copied());
+        let fetches: Vec<_> = batches.iter().map(|batch| self.fetch(task, batch)).collect();
+        Ok(try_join_all(fetches).await?.into_iter().flatten().collect())
+    }
+
+    pub async fn fetch(
+        &self,
+        task: &TaskArn,
+        Batch(secrets): &Batch<'_>,
+    ) -> Result<Values, SecretError> {
+        match secrets[0].store {
+            SecretStore::Parameters => self.parameters(task, secrets).await,
+            SecretStore::SecretsManager => self.managed(task, secrets).await,
+        }
     }
 
     async fn parameters(
@@ -89,16 +131,8 @@ impl SecretFetcher {
         task: &TaskArn,
         secrets: &[&SecretRef],
     ) -> Result<Values, SecretError> {
-        let mut sources: Vec<_> = stored_in(secrets, SecretStore::Parameters).map(source).collect();
-        sources.sort();
+        let mut sources: Vec<_> = secrets.iter().copied().map(source).collect();
         sources.dedup();
-        let regions = sources.chunk_by(|a, b| a.region == b.region);
-        let batches = regions.flat_map(|sources| sources.chunks(MAX_PARAMETERS_PER_CALL));
-        let batches: Vec<_> = batches.map(|batch| self.batch(task, batch)).collect();
-        Ok(try_join_all(batches).await?.into_iter().flatten().collect())
-    }
-
-    async fn batch(&self, task: &TaskArn, sources: &[Source]) -> Result<Values, SecretError> {
         let names: &Vec<_> = &sources.iter().map(|source| source.value_from.as_str()).collect();
         let region = &sources[0].region;
         let call =
@@ -124,51 +158,33 @@ impl SecretFetcher {
         Ok(sources.iter().cloned().zip(found.into_iter().flatten()).collect())
     }
 
-    /// Each version is fetched once, so that a username and a password from it are consistent.
     async fn managed(&self, task: &TaskArn, secrets: &[&SecretRef]) -> Result<Values, SecretError> {
         let unusable =
             |secret: &SecretRef, fault| SecretError::Unusable(secret.value_from.clone(), fault);
-        let mut versions = BTreeMap::<_, Vec<_>>::new();
-        for secret in stored_in(secrets, SecretStore::SecretsManager) {
-            let Reference { version, key } =
-                Reference::parse(&secret.value_from).map_err(|fault| unusable(secret, fault))?;
-            versions.entry((secret.region.as_str(), version)).or_default().push((secret, key));
+        let parse = |secret: &SecretRef| {
+            Reference::parse(&secret.value_from).map_err(|fault| unusable(secret, fault))
+        };
+        let first = secrets[0];
+        let version = &parse(first)?.version;
+        let call = |signer| async move {
+            self.aws_client.aws.secret(&signer, &first.region, version).await
+        };
+        let whole = self.aws_client.call(Some(task), call).await;
+        let whole = whole.map_err(|error| SecretError::Managed(first.value_from.clone(), error))?;
+        if whole.is_none() {
+            if let Some(file) = secrets.iter().find(|secret| secret.is_file) {
+                return Err(unusable(file, ValueError::Binary));
+            }
+            let consequence = format!("The secret {} is passed as an empty value", version.id);
+            warn(task, &consequence, &ValueError::Binary);
         }
-        let mut fetches = Vec::new();
-        for ((region, version), users) in &versions {
-            fetches.push(async move {
-                let call = |signer| async move {
-                    self.aws_client.aws.secret(&signer, region, version).await
-                };
-                let whole = self.aws_client.call(Some(task), call).await;
-                let (first, _) = users[0];
-                let whole =
-                    whole.map_err(|error| SecretError::Managed(first.value_from.clone(), error))?;
-                if whole.is_none() {
-                    if let Some((file, _)) = users.iter().find(|(secret, _)| secret.is_file) {
-                        return Err(unusable(file, ValueError::Binary));
-                    }
-                    let consequence =
-                        format!("The secret {} is passed as an empty value", version.id);
-                    warn(task, &consequence, &ValueError::Binary);
-                }
-                let mut values = Values::new();
-                for (secret, key) in users {
-                    let value = managed::pick(whole.as_ref(), key.as_deref());
-                    values.insert(source(secret), value.map_err(|fault| unusable(secret, fault))?);
-                }
-                Ok::<_, SecretError>(values)
-            });
+        let mut values = Values::new();
+        for secret in secrets {
+            let value = managed::pick(whole.as_ref(), parse(secret)?.key.as_deref());
+            values.insert(source(secret), value.map_err(|fault| unusable(secret, fault))?);
         }
-        Ok(try_join_all(fetches).await?.into_iter().flatten().collect())
+        Ok(values)
     }
-}
-
-fn stored_in<'a>(
-    secrets: &[&'a SecretRef],
-    store: SecretStore,
-) -> impl Iterator<Item = &'a SecretRef> {
-    secrets.iter().copied().filter(move |secret| secret.store == store)
 }
 
 pub fn source(secret: &SecretRef) -> Source {

@@ -50,7 +50,7 @@ impl SecretFiles {
         if files.is_empty() {
             return Err(SOURCES_LOST.into());
         }
-        let values = self.secrets.fetcher.fetch(&task.spec.arn, &files).await?;
+        let values = self.secrets.fetcher.fetch_all(&task.spec.arn, &files).await?;
         Ok(write_files(task, index, &values)?)
     }
 
@@ -164,7 +164,7 @@ impl Feature for SecretFiles {
 
     /// Removes the files of tasks that ended under another agent.
     async fn run(&self) {
-        let tasks = self.registry.tasks();
+        let tasks = self.registry.live_tasks();
         for id in directory::task_ids() {
             if tasks.iter().all(|task| task.spec.arn.id() != id)
                 && let Err(error) = directory::remove_all_of(&id)
@@ -209,7 +209,7 @@ impl Feature for SecretFiles {
         let interval = task.spec.containers[index].extensions().secret_refresh;
         let is_due = |it| util::deadline(directory.state().fetched_at, it) <= Timestamp::now();
         if !files_of(&task.spec, index).iter().all(|file| directory.has(&file.name)) {
-            write_files(task, index, &*self.secrets.values(&task.spec).await?)?;
+            write_files(task, index, &self.secrets.values_for(&task.spec, index).await?)?;
         } else if interval.is_some_and(is_due) {
             // The container may have exited because its password expired. On failure it keeps the old value.
             let _ = timeout(REFRESH_AT_START_TIMEOUT, self.refresh(task, index)).await;

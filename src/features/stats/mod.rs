@@ -59,11 +59,17 @@ impl Stats {
     pub async fn sweep_every(self, period: Duration, samples: bool, mut heartbeat: Heartbeat) {
         let mut ticks = tokio::time::interval(period);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut changes = self.registry.changes();
         loop {
             heartbeat.during(ticks.tick()).await;
+            changes.mark_unchanged();
             let stats = self.clone();
             // Reading a cgroup can wait for locks in the kernel. That is no reason to restart the agent.
             heartbeat.during(blocking::run(move || stats.sweep(samples))).await;
+            // With nothing to sample, only a change of a task can bring work.
+            if !samples || !self.registry.has_live_tasks() {
+                let _ = heartbeat.during(changes.changed()).await;
+            }
         }
     }
 
@@ -84,7 +90,7 @@ impl Stats {
         let mut stale: Meters = lock(&self.meters).clone();
         let mut cgroups = LazyCell::new(|| self.hierarchy.containers());
         let host = LazyCell::new(kernel::host_sample);
-        for task in self.registry.tasks() {
+        for task in self.registry.live_tasks() {
             for (index, container) in task.containers.iter().enumerate() {
                 if container.status < Status::Stopped {
                     container.docker_id().and_then(|id| stale.remove(id));

@@ -134,7 +134,7 @@ impl Stats {
             usage
         };
         let (mut earlier, mut tasks) = (std::mem::take(histories), Vec::new());
-        for task in self.registry.tasks().iter().filter(|task| task.status < Status::Stopped) {
+        for task in &self.registry.live_tasks() {
             let id = task.spec.arn.id();
             let mut history = earlier.remove(id).unwrap_or_default();
             tasks.extend(task.has_active_containers().then(|| read(task, &mut history)));

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::platform::linux::files::{ROOT_ONLY, replace_file};
+use crate::platform::timer::next_tick;
 
 /// Lives in memory, and lasts until the host reboots.
 pub const RUN_DIRECTORY: &str = "/run/ecsd";
@@ -81,7 +82,7 @@ impl RunDirectory {
             || make_directory(&path).and_then(|()| fs::metadata(&path)).map(|it| it.ino()).ok();
         let mut known = inode();
         loop {
-            tokio::time::sleep(CHECK_INTERVAL).await;
+            next_tick(CHECK_INTERVAL).await;
             let current = inode();
             if std::mem::replace(&mut known, current) != current {
                 restore();
@@ -148,7 +149,9 @@ impl RunSocket {
                 self.bind();
                 continue;
             };
-            match tokio::time::timeout(CHECK_INTERVAL, listener.accept()).await {
+            match tokio::time::timeout_at(next_tick(CHECK_INTERVAL).deadline(), listener.accept())
+                .await
+            {
                 Ok(Ok((caller, _))) => return caller,
                 Ok(Err(error)) => {
                     tracing::warn!("Cannot accept on {}: {error}", self.path.display());

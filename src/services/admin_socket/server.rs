@@ -17,6 +17,7 @@ use crate::features::stats::{Stats, Usage};
 use crate::health::{Conditions, HealthReceiver, HostOptions, InstanceStatusHandle};
 use crate::platform::aws::Ecs;
 use crate::platform::docker::Docker;
+use crate::platform::linux::blocking;
 use crate::platform::linux::run_files::RunSocket;
 use crate::platform::logging::id;
 use crate::state::store::Store;
@@ -130,15 +131,22 @@ async fn summaries(
     selection: Selection,
 ) -> Response<Vec<TaskSummary>> {
     let (store, _) = dependencies.state.get().ok_or(NOT_OPEN)?;
-    let tasks = registry.tasks();
+    let current = {
+        let (registry, selection) = (registry.clone(), selection.clone());
+        blocking::run(move || match selection {
+            Selection::NotStopped => selection.candidates(registry.live_tasks(), Timestamp::now()),
+            _ => selection.candidates(registry.all_tasks(), Timestamp::now()),
+        })
+        .await
+    };
     let mut summaries =
-        match timeout(DISK_TIMEOUT, store.summaries(tasks.clone(), selection.clone())).await {
+        match timeout(DISK_TIMEOUT, store.summaries(current.clone(), selection.clone())).await {
             Ok(Ok(summaries)) => summaries,
             Ok(Err(error)) if health.current().impairments().is_empty() => {
                 return Err(error_chain(&error));
             }
             // Without the disk there are no timelines, and no tasks that have been cleaned up.
-            _ => selection.choose(selection.candidates(&tasks, Timestamp::now())),
+            _ => selection.choose(current),
         };
     if let (Selection::Matching(_), Some(summary), Some(docker)) =
         (&selection, summaries.last_mut(), dependencies.docker.get())
@@ -196,8 +204,11 @@ fn stop_standalone(server: &AdminServer) -> Response<()> {
         );
     }
     let engine = server.dependencies.engine.get().ok_or("the agent is still starting")?;
-    for task in
-        server.registry.tasks().iter().filter(|it| it.spec.service_name.is_none() && !it.stopping)
+    for task in server
+        .registry
+        .live_tasks()
+        .iter()
+        .filter(|it| it.spec.service_name.is_none() && !it.stopping)
     {
         let _ = engine.send(EngineCommand::Drain(task.spec.arn.clone()));
     }

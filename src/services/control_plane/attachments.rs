@@ -10,9 +10,7 @@ use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::domain::identity::Identity;
-use crate::domain::task::{
-    Attached, Attachment, EbsVolume, Mac, Status, Task, TaskArn, VolumeSource,
-};
+use crate::domain::task::{Attached, Attachment, EbsVolume, Mac, Task, TaskArn, VolumeSource};
 use crate::domain::util::{Backoff, error_chain};
 use crate::features::{FeatureError, Features};
 use crate::health::{ConditionHandle, Heartbeat, Outage};
@@ -137,9 +135,9 @@ impl Attachments {
         drop(tokio::time::timeout(task_timeout, changes.wait_for(|()| find().is_some())).await);
         let uses_device = |task: &Arc<Task>| {
             let is_this_volume = |source: &VolumeSource| matches!(source, VolumeSource::Ebs(own) if own.id == volume.id);
-            task.status < Status::Stopped && task.spec.volumes.values().any(is_this_volume)
+            task.spec.volumes.values().any(is_this_volume)
         };
-        if self.registry.tasks().iter().any(uses_device) {
+        if self.registry.live_tasks().iter().any(uses_device) {
             Ok(())
         } else {
             self.features.release_volume(volume).await
@@ -164,7 +162,7 @@ impl Attachments {
         let is_taken = |_: &()| {
             task.and_then(|arn| self.registry.task(arn)).is_some_and(|task| {
                 let uses_device = task.spec.eni.as_ref().is_some_and(|eni| eni.mac == mac);
-                uses_device && task.bridge_address.is_some() && task.status < Status::Stopped
+                uses_device && task.bridge_address.is_some() && task.is_live()
             })
         };
         let mut changes = self.registry.changes();

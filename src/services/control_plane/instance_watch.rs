@@ -83,7 +83,7 @@ impl InstanceWatch {
         let mut changes = self.registry.changes();
         let arns = || -> BTreeSet<TaskArn> {
             self.registry
-                .tasks()
+                .live_tasks()
                 .iter()
                 .filter(|it| !it.stopping)
                 .map(|it| it.spec.arn.clone())

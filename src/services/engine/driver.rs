@@ -14,8 +14,8 @@ use super::feature_workers::FeatureWorkers;
 use super::inbox::{Mailbox, TaskMessage};
 use super::{Context, cleanup, journal, steps};
 use crate::domain::task::{
-    AdmissionResult, Event, EventKind, Outcome, Policy, Report, ReportedStatus, Role, Status, Step,
-    StopCode, Task,
+    AdmissionResult, Event, EventKind, Outcome, PackedTask, Policy, Report, ReportedStatus, Role,
+    Status, Step, StopCode, Task,
 };
 use crate::features::Preparing;
 use crate::health::Condition;
@@ -87,10 +87,13 @@ pub struct Driver {
 impl Driver {
     pub fn new(
         context: Arc<Context>,
-        task: Task,
+        mut task: Task,
         definition: Option<String>,
         mailbox: Mailbox,
     ) -> Self {
+        if !task.is_live() {
+            task.finish_stop_hooks();
+        }
         Self {
             policy: (&context.config).into(),
             work: JoinSet::new(),
@@ -99,7 +102,7 @@ impl Driver {
             feature_workers: FeatureWorkers::new(mailbox.clone()),
             mailbox,
             state: DriverState::Unprepared,
-            has_begun_stop_hooks: task.status == Status::Stopped,
+            has_begun_stop_hooks: false,
             saved: definition.is_none().then(|| Progress::of(&task)),
             accepted_at: (definition.is_some() && !task.admitted).then(Instant::now),
             definition,
@@ -120,7 +123,7 @@ impl Driver {
             let (next, cleanup_at) = self.turn().await;
             if let Some(cleanup_at) = cleanup_at.filter(|_| next.is_none() && self.work.is_empty())
             {
-                self.compact();
+                self.pack();
                 return Exit::Idle { cleanup_at, inbox };
             }
             let until_next = self.context.time_until(next.into_iter().chain(cleanup_at).min());
@@ -229,6 +232,9 @@ impl Driver {
         if prepares {
             self.prepare();
         }
+        let may_start =
+            matches!(self.state, DriverState::Preparing(Some(_)) | DriverState::Prepared);
+        self.feature_workers.follow_start(&self.context, &self.task, may_start);
         self.feature_workers.follow(&self.context, &self.task);
         self.run_stop_hooks_if_due();
         (self.task.next_deadline(now), self.clean_up_if_due(now))
@@ -279,11 +285,10 @@ impl Driver {
         }
     }
 
-    fn compact(&mut self) {
-        let task = &mut self.task;
-        self.context.records.shorten_definition(&task.spec.arn, || task.spec.short_definition());
-        task.compact_if_stopped();
-        self.context.registry.publish(task);
+    fn pack(self) {
+        let Self { context, task, .. } = self;
+        context.records.shorten_definition(&task.spec.arn, || task.spec.short_definition());
+        context.registry.publish_packed(&PackedTask::new(task));
     }
 
     /// Whether preparation is to begin in this turn.

@@ -1,4 +1,5 @@
-//! Background work that features run for a task until it begins to stop, and for each run of a container.
+//! Background work that features run for a task's start, for the task until it begins to stop, and for each run
+//! of a container.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use crate::features::TaskHandle;
 
 pub struct FeatureWorkers {
     mailbox: Mailbox,
+    for_start: Option<AbortHandle>,
     for_task: Option<AbortHandle>,
     /// By container index, with the start time of the run that the worker belongs to.
     for_containers: BTreeMap<usize, (Timestamp, AbortHandle)>,
@@ -20,7 +22,18 @@ pub struct FeatureWorkers {
 
 impl FeatureWorkers {
     pub fn new(mailbox: Mailbox) -> Self {
-        Self { mailbox, for_task: None, for_containers: BTreeMap::new() }
+        Self { mailbox, for_start: None, for_task: None, for_containers: BTreeMap::new() }
+    }
+
+    /// `may_start` is whether the host lets the task's preparation go ahead.
+    pub fn follow_start(&mut self, context: &Arc<Context>, task: &Task, may_start: bool) {
+        if task.stopping {
+            self.for_start.take().inspect(|work| work.abort());
+        } else if self.for_start.is_none() && may_start && task.has_its_network() {
+            self.for_start = Some(self.spawn(context, task, |context, task, _| async move {
+                context.features.while_task_starts(&task).await
+            }));
+        }
     }
 
     pub fn follow(&mut self, context: &Arc<Context>, task: &Task) {

@@ -32,7 +32,8 @@ pub async fn create(context: &Context, task: &Task, index: usize) -> Attempt {
     let Some(pinned) = pinned else {
         return create_from(context, task, index, request).await;
     };
-    let failed = |error| Outcome::Failed(failure(context, task, FailureKind::Create, &error));
+    let failed =
+        |error| Outcome::Failed(failure(context, task, index, FailureKind::Create, &error));
     let tagged_id = images::id_if_reported(context, image, container).await.map_err(failed)?;
     let by_tag = tagged_id.is_some().then(|| request.clone());
     request.config.set("Image", pinned.as_str());
@@ -66,7 +67,7 @@ async fn create_from(
                 && !succeeded_after_timeout(context, container, &error).await =>
         {
             let is_image_missing = error.has_status(404);
-            let failure = failure(context, task, FailureKind::Create, &error);
+            let failure = failure(context, task, index, FailureKind::Create, &error);
             Err(if is_image_missing {
                 Outcome::ImageMissing(failure)
             } else {
@@ -106,7 +107,7 @@ async fn request(
 
 pub async fn start(context: &Context, task: &Task, index: usize) -> Attempt {
     let container = &task.containers[index];
-    let failed = |error| Outcome::Failed(failure(context, task, FailureKind::Start, &error));
+    let failed = |error| Outcome::Failed(failure(context, task, index, FailureKind::Start, &error));
     if let Some(seen) = container.observed.as_ref().filter(|_| container.status == Status::Created)
         && !container.is_image_checked()
         && !has_reported_image(context, task, index, seen).await.map_err(failed)?
@@ -163,7 +164,13 @@ async fn unless_stopped_while_stalled<T>(
     }
 }
 
-fn failure(context: &Context, task: &Task, kind: FailureKind, error: &DockerError) -> Failure {
+fn failure(
+    context: &Context,
+    task: &Task,
+    index: usize,
+    kind: FailureKind,
+    error: &DockerError,
+) -> Failure {
     let kind = if matches!(error, DockerError::Timeout(_)) { FailureKind::Timeout } else { kind };
-    Failure::new(kind, context.features.redact(task, error_chain(error)))
+    Failure::new(kind, context.features.redact(task, index, error_chain(error)))
 }

@@ -26,6 +26,7 @@ mod stop;
 mod traits;
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,8 +42,8 @@ use self::resources::HostResources;
 use crate::domain::config;
 use crate::domain::identity::Identity;
 use crate::domain::task::{
-    self, Assignment, AvailableResources, Capacity, Credentials, OomKill, Role, Status, StopCode,
-    Task, TaskArn,
+    self, Assignment, AvailableResources, Capacity, Credentials, OomKill, PackedTask, Role, Status,
+    StopCode, Task, TaskArn,
 };
 use crate::domain::util::deadline;
 use crate::features::Features;
@@ -51,7 +52,7 @@ use crate::health::{
     TaskMetrics,
 };
 use crate::platform::docker::ContainerEvent;
-use crate::state::store::TaskRecords;
+use crate::state::store::{Contents, TaskRecords};
 use crate::state::{CredentialStore, EngineCommand, LatchReceiver, TaskRegistryWriter};
 
 pub use adapters::Linux;
@@ -130,13 +131,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Resumes the saved tasks and, if records were lost, the tasks that can be recovered from Docker.
-    pub async fn start(
-        parts: EngineParts,
-        capacity: Capacity,
-        saved: Vec<Task>,
-        recover: bool,
-    ) -> Self {
+    /// Takes the saved tasks and resumes them. If records were lost, it adds
+    /// the tasks that can be recovered from Docker.
+    pub async fn start(parts: EngineParts, capacity: Capacity, saved: &mut Contents) -> Self {
+        // Thousands of drivers at once would take memory that the allocator never returns.
+        take(&mut saved.tasks).into_iter().for_each(|task| saved.add_task(task));
+        let (recover, settled) = (saved.needs_recovery, take(&mut saved.settled));
         let (docker_monitor, docker_events) = DockerMonitor::watch(&parts);
         let resources = HostResources::new(capacity, parts.available_resources.clone());
         let context = Arc::new(Context {
@@ -146,14 +146,17 @@ impl Engine {
             docker_monitor,
             new_image: Notify::new(),
         });
-        let mut tasks: Vec<_> = saved.into_iter().map(|task| (task, None)).collect();
+        let mut tasks: Vec<_> =
+            take(&mut saved.tasks).into_iter().map(|task| (task, None)).collect();
         if recover {
             let recoverable_containers =
                 || context.docker.recoverable_containers(&context.identity.instance_arn);
             for (found, json) in
                 task::recover(context.docker_outage().retry(recoverable_containers).await)
             {
-                if tasks.iter().all(|(known, _)| known.spec.arn != found.spec.arn) {
+                let known = tasks.iter().map(|(task, _)| &task.spec.arn);
+                if known.chain(settled.iter().map(PackedTask::arn)).all(|it| *it != found.spec.arn)
+                {
                     tasks.push((found, Some(json)));
                 }
             }
@@ -172,16 +175,16 @@ impl Engine {
         for (mut task, definition) in tasks {
             task.reinspect_all();
             engine.context.credential_store.expect(&task);
-            // Thousands of drivers at once would take memory that the allocator never returns.
-            match task.stopped_at.filter(|_| definition.is_none() && task.is_settled()) {
-                Some(stopped_at) => {
-                    let (arn, config) = (&task.spec.arn, &engine.context.config);
-                    let cleanup_at = deadline(stopped_at, cleanup::wait_for(arn, config));
-                    engine.idle.insert(arn.clone(), cleanup_at);
-                    engine.context.registry.publish(&task);
-                }
-                None => engine.launch(task, definition),
-            }
+            engine.launch(task, definition);
+        }
+        for packed in settled {
+            let (task, context) = (packed.unpack(), &engine.context);
+            context.credential_store.expect(&task);
+            context.registry.publish_packed(&packed);
+            let wait = cleanup::wait_for(packed.arn(), &context.config);
+            engine
+                .idle
+                .insert(packed.arn().clone(), deadline(task.stopped_at.unwrap_or_default(), wait));
         }
         engine.context.credential_store.revoke(|grant| !engine.knows(&grant.task));
         if recover {
@@ -399,8 +402,8 @@ impl Engine {
     }
 
     fn handle_oom_kill(&mut self, kill: OomKill) {
-        let tasks = self.context.registry.tasks();
-        if let Some(task) = tasks.iter().find(|task| task.oom_victim_index(&kill).is_some()) {
+        if let Some(task) = self.context.registry.tasks_with_container(|id| kill.was_in(id)).first()
+        {
             self.resume(&task.spec.arn);
             self.send(&task.spec.arn, TaskMessage::OomKill(kill));
         }

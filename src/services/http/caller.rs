@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::buckets::Buckets;
-use crate::domain::task::{Status, Task, TaskArn};
+use crate::domain::task::{Task, TaskArn};
 use crate::platform::logging::id;
 use crate::state::TaskRegistry;
 
@@ -26,8 +26,8 @@ impl Caller {
             seen.flat_map(|seen| &seen.networks).any(|network| network.ipv4 == text)
         };
         let task = registry.task_at(ip).or_else(|| {
-            let mut tasks = registry.tasks().into_iter();
-            tasks.find(|task| task.status < Status::Stopped && is_on_dockers_bridge(task))
+            let mut tasks = registry.live_tasks().into_iter();
+            tasks.find(|task| is_on_dockers_bridge(task))
         });
         Self { address, task: task.map(|task| task.spec.arn.clone()) }
     }

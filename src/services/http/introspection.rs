@@ -1,11 +1,13 @@
 //! The introspection API on port 51678, which describes the host and its tasks to scripts and monitors.
 
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::ser::SerializeSeq;
+use serde::{Serialize, Serializer};
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -16,7 +18,7 @@ use super::reply::{self, Reply, query_value};
 use super::server::{Answer, Handler, Request};
 use super::views::{self, Version};
 use crate::domain::config;
-use crate::domain::task::{Container, FailureKind, PortMapping, ReportedStatus, Task};
+use crate::domain::task::{Container, FailureKind, PortMapping, ReportedStatus, Task, TaskArn};
 use crate::domain::util::{CachedBody, version};
 use crate::health::{ActiveCondition, HealthReceiver};
 use crate::platform::net::firewall;
@@ -123,47 +125,44 @@ impl Introspection {
         )
     }
 
-    fn all_tasks(&self, tasks: &[Arc<Task>]) -> Reply {
-        #[derive(Serialize)]
-        #[serde(rename_all = "PascalCase")]
-        struct All<'a> {
-            tasks: Vec<TaskView<'a>>,
-        }
+    fn all_tasks(&self) -> Reply {
         let (changes, list) = &mut *self.list.lock().expect("panics abort");
         if changes.borrow_and_update().has_changed() {
             *list = CachedBody::default();
         }
-        reply::cached_json(list, || All {
-            tasks: tasks.iter().map(|it| TaskView::of(it)).collect(),
-        })
+        reply::cached_json(list, || BTreeMap::from([("Tasks", TaskList(&self.registry))]))
     }
 
     fn tasks(&self, request: &Request) -> Reply {
-        let mut tasks = self.registry.tasks();
-        match (query_value(request.uri(), "taskarn"), query_value(request.uri(), "dockerid")) {
-            (None, None) => return self.all_tasks(&tasks),
+        let query = |name| query_value(request.uri(), name);
+        let tasks: Vec<_> = match (query("taskarn"), query("dockerid")) {
+            (None, None) => return self.all_tasks(),
             (Some(_), Some(_)) => {
                 return reply::json(StatusCode::BAD_REQUEST, &TaskView::default());
             }
-            (Some(arn), None) => tasks.retain(|task| task.spec.arn.as_str() == arn),
-            (None, Some(wanted)) => {
-                let matches = |id: &str| {
-                    if wanted.len() <= SHORT_DOCKER_ID {
-                        id.starts_with(&wanted)
-                    } else {
-                        id == wanted
-                    }
-                };
-                tasks.retain(|task| {
-                    task.containers.iter().filter_map(Container::docker_id).any(matches)
-                });
+            (Some(arn), None) => {
+                Vec::from_iter(TaskArn::parse(&arn).ok().and_then(|arn| self.registry.task(&arn)))
             }
-        }
+            (None, Some(wanted)) => self.registry.tasks_with_container(|id| {
+                if wanted.len() <= SHORT_DOCKER_ID { id.starts_with(&wanted) } else { id == wanted }
+            }),
+        };
         match tasks.as_slice() {
             [task] => reply::json(StatusCode::OK, &TaskView::of(task)),
             [] => reply::json(StatusCode::NOT_FOUND, &TaskView::default()),
             _ => reply::json(StatusCode::BAD_REQUEST, &TaskView::default()),
         }
+    }
+}
+
+/// Serializes one task at a time, so that the stopped ones are never all unpacked at once.
+struct TaskList<'a>(&'a TaskRegistry);
+
+impl Serialize for TaskList<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let mut list = to.serialize_seq(None)?;
+        self.0.all_tasks().try_for_each(|task| list.serialize_element(&TaskView::of(&task)))?;
+        list.end()
     }
 }
 

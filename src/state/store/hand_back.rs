@@ -22,6 +22,7 @@ pub fn read(directory: &Path) -> Result<Saved, StoreError> {
         Ok(Some(mut connection)) => {
             let mut contents = load::all(&mut connection, directory)?;
             run_copy::add_unsaved(&mut contents, directory);
+            contents.unpack(|_| true);
             Ok(Saved::Ours(contents.into()))
         }
         Ok(None) => Ok(Saved::Nothing),

@@ -1,5 +1,6 @@
 //! Task summaries for operators, covering current tasks and the most recently removed ones.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -27,13 +28,13 @@ pub fn retire(db: &Connection, task: &Task) -> rusqlite::Result<()> {
 }
 
 impl Store {
-    /// `tasks` are the engine's snapshots, which know what each is waiting for.
+    /// Adds timelines to the `current` candidates, and the tasks that have been cleaned up.
     pub async fn summaries(
         &self,
-        tasks: Vec<Arc<Task>>,
+        current: Vec<TaskSummary>,
         selection: Selection,
     ) -> Result<Vec<TaskSummary>, StoreError> {
-        self.run(move |worker| worker.read(|db| summaries(db, &tasks, &selection))).await
+        self.run(move |worker| worker.read(|db| summaries(db, current, &selection))).await
     }
 }
 
@@ -43,26 +44,26 @@ pub fn saved_summaries(
     selection: &Selection,
 ) -> Result<Vec<TaskSummary>, StoreError> {
     let Some(db) = file::open_to_read(directory)? else { return Ok(Vec::new()) };
-    let records = load::task_records(&db)?.into_iter();
-    let tasks: Vec<_> =
-        records.flat_map(|(_, _, task)| task).map(|(task, _)| Arc::new(task)).collect();
-    Ok(summaries(&db, &tasks, selection)?)
+    let mut current = Vec::new();
+    load::each_task_record(&db, |(_, _, saved)| {
+        let task = saved.ok().map(|(task, _)| Arc::new(task));
+        current.extend(selection.candidates(task, Timestamp::now()));
+    })?;
+    Ok(summaries(&db, current, selection)?)
 }
 
 fn summaries(
     db: &Connection,
-    tasks: &[Arc<Task>],
+    current: Vec<TaskSummary>,
     selection: &Selection,
 ) -> rusqlite::Result<Vec<TaskSummary>> {
-    let current = selection.candidates(tasks, Timestamp::now()).into_iter();
+    let ids: HashSet<_> = current.iter().map(|summary| summary.id.clone()).collect();
     let mut summaries: Vec<_> =
-        current.map(|it| with_timeline(db, it)).collect::<Result<_, _>>()?;
+        current.into_iter().map(|it| with_timeline(db, it)).collect::<Result<_, _>>()?;
     if *selection != Selection::NotStopped {
         // ECS may send a task again after its cleanup.
-        let is_wanted = |summary: &TaskSummary| {
-            selection.may_include(summary)
-                && tasks.iter().all(|task| task.spec.arn.id() != summary.id)
-        };
+        let is_wanted =
+            |summary: &TaskSummary| selection.may_include(summary) && !ids.contains(&summary.id);
         let mut rows = db.prepare("SELECT account FROM history")?;
         for summary in rows.query_map([], |row| Ok(row.get(0).ok().and_then(read_retired)))? {
             summaries.extend(summary?.filter(is_wanted));

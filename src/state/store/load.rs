@@ -10,7 +10,7 @@ use super::format::{self, FormatError, Progress};
 use super::queries::{ATTACHMENT, IDENTITY, MANIFEST, RECOVER, TAKEOVER, put_meta, put_progress};
 use super::{StoreError, Takeover, file, identity_copy};
 use crate::domain::identity::Identity;
-use crate::domain::task::{Attachment, Report, Status, Task, TaskArn, TimelineEntry};
+use crate::domain::task::{Attachment, PackedTask, Report, Status, Task, TaskArn, TimelineEntry};
 use crate::platform::logging::id;
 
 #[derive(Debug, Default)]
@@ -18,6 +18,8 @@ pub struct Contents {
     pub identity: Option<Identity>,
     /// In order of arrival.
     pub tasks: Vec<Task>,
+    /// The stopped tasks that only await their cleanup. They are not in `tasks`.
+    pub settled: Vec<PackedTask>,
     /// Definitions of the tasks that have not stopped, and those that are not saved yet.
     pub definitions: BTreeMap<TaskArn, String>,
     /// In the order of delivery.
@@ -34,6 +36,27 @@ pub struct Contents {
     pub takeover: Option<Takeover>,
 }
 
+impl Contents {
+    /// Packs a settled task at once. The allocator would never return the memory of thousands of them.
+    pub fn add_task(&mut self, task: Task) {
+        match task.stopped_at.is_some() && task.is_settled() {
+            true => self.settled.push(PackedTask::new(task)),
+            false => self.tasks.push(task),
+        }
+    }
+
+    /// Moves tasks from `settled` to `tasks`.
+    pub fn unpack(&mut self, is_wanted: impl Fn(&TaskArn) -> bool) {
+        let wanted = self.settled.extract_if(.., |task| is_wanted(task.arn()));
+        self.tasks.extend(wanted.map(|task| task.unpack()));
+    }
+
+    pub fn stopped_tasks(&self) -> impl Iterator<Item = &TaskArn> {
+        let unpacked = self.tasks.iter().filter(|task| !task.is_live());
+        self.settled.iter().map(PackedTask::arn).chain(unpacked.map(|task| &task.spec.arn))
+    }
+}
+
 /// What the state file lacks for a task, besides its progress and its reports.
 #[derive(Debug, Default)]
 pub struct Unsaved {
@@ -43,24 +66,17 @@ pub struct Unsaved {
 
 pub fn all(connection: &mut Connection, directory: &Path) -> Result<Contents, StoreError> {
     let db = connection.transaction()?;
-    let identity = identity(&db, directory)?;
-    let (mut tasks, mut definitions) = (Vec::new(), BTreeMap::new());
-    for (task, definition) in readable_tasks(&db)? {
-        definitions.extend(definition.map(|json| (task.spec.arn.clone(), json)));
-        tasks.push(task);
-    }
+    let mut contents = Contents { identity: identity(&db, directory)?, ..Contents::default() };
+    add_tasks(&db, &mut contents)?;
     let contents = Contents {
-        identity,
-        outbox: outbox(&db, &mut tasks)?,
-        tasks,
-        definitions,
-        unsaved: BTreeMap::new(),
+        outbox: outbox(&db, &mut contents)?,
         finished: finished::load(&db)?,
         pulled_images: pulled_images(&db)?,
         attachments: attachments(&db)?,
         manifest_timeline: meta(&db, MANIFEST, |text| Ok(text.parse()?))?.and_then(Result::ok),
         needs_recovery: meta(&db, RECOVER, |_| Ok(()))?.is_some(),
         takeover: meta(&db, TAKEOVER, format::takeover_from)?.map(Result::unwrap_or_default),
+        ..contents
     };
     db.commit()?;
     Ok(contents)
@@ -105,8 +121,19 @@ fn records<T>(
     query: &str,
     parse: impl Fn(&Row) -> Result<T, FormatError>,
 ) -> rusqlite::Result<Vec<Record<T>>> {
+    let mut all = Vec::new();
+    each_record(db, query, parse, |record| all.push(record)).map(|()| all)
+}
+
+fn each_record<T>(
+    db: &Connection,
+    query: &str,
+    parse: impl Fn(&Row) -> Result<T, FormatError>,
+    mut visit: impl FnMut(Record<T>),
+) -> rusqlite::Result<()> {
     let name = |row: &Row| text(row, 1).unwrap_or("an unknown name").to_owned();
-    db.prepare(query)?.query_map([], |row| Ok((row.get(0)?, name(row), parse(row))))?.collect()
+    let read = |row: &Row| Ok((row.get(0)?, name(row), parse(row)));
+    db.prepare(query)?.query_map([], read)?.try_for_each(|record| record.map(&mut visit))
 }
 
 /// `columns` are the name and the content.
@@ -120,19 +147,23 @@ fn set_aside(db: &Connection, table: &str, columns: &str, which: &str) -> rusqli
 /// A task and, unless it has stopped, its definition.
 type SavedTask = (Task, Option<String>);
 
-pub fn task_records(db: &Connection) -> rusqlite::Result<Vec<Record<SavedTask>>> {
+pub fn each_task_record(
+    db: &Connection,
+    visit: impl FnMut(Record<SavedTask>),
+) -> rusqlite::Result<()> {
     let query = "SELECT id, arn, definition, progress FROM tasks LEFT JOIN progress USING (arn) ORDER BY id";
-    records(db, query, |row| {
+    let parse = |row: &Row| {
         let task = format::task_from(text(row, 2)?, text(row, 3)?)?;
         if task.spec.arn.as_str() != text(row, 1)? {
             return Err("its definition belongs to another task".into());
         }
-        let definition = text(row, 2).ok().filter(|_| task.status < Status::Stopped);
+        let definition = text(row, 2).ok().filter(|_| task.is_live());
         Ok((task, definition.map(str::to_owned)))
-    })
+    };
+    each_record(db, query, parse, visit)
 }
 
-fn readable_tasks(db: &Connection) -> rusqlite::Result<Vec<SavedTask>> {
+fn add_tasks(db: &Connection, contents: &mut Contents) -> rusqlite::Result<()> {
     const DEFINITIONLESS: &str = "NOT EXISTS (SELECT 1 FROM tasks WHERE arn = progress.arn)";
     let lose = |arn: &str, fault: &dyn std::fmt::Display| {
         tracing::error!(
@@ -141,17 +172,19 @@ fn readable_tasks(db: &Connection) -> rusqlite::Result<Vec<SavedTask>> {
         );
         put_meta(db, RECOVER, "")
     };
-    let mut lost = HashSet::new();
-    let mut tasks = Vec::new();
-    for (id, arn, task) in task_records(db)? {
-        match task {
-            Ok(task) => tasks.push(task),
-            Err(error) => {
-                lose(&arn, &error)?;
-                set_aside(db, "tasks", "arn, definition", &format!("id = {id}"))?;
-                lost.insert(arn);
-            }
+    let mut unreadable = Vec::new();
+    each_task_record(db, |(id, arn, saved)| match saved {
+        Ok((task, definition)) => {
+            contents.definitions.extend(definition.map(|json| (task.spec.arn.clone(), json)));
+            contents.add_task(task);
         }
+        Err(error) => unreadable.push((id, arn, error)),
+    })?;
+    let mut lost = HashSet::new();
+    for (id, arn, error) in unreadable {
+        lose(&arn, &error)?;
+        set_aside(db, "tasks", "arn, definition", &format!("id = {id}"))?;
+        lost.insert(arn);
     }
     let query = format!("SELECT rowid, arn FROM progress WHERE {DEFINITIONLESS}");
     for (id, arn, _) in records(db, &query, |_| Ok(()))? {
@@ -160,7 +193,7 @@ fn readable_tasks(db: &Connection) -> rusqlite::Result<Vec<SavedTask>> {
         }
         set_aside(db, "progress", "arn, progress", &format!("rowid = {id}"))?;
     }
-    Ok(tasks)
+    Ok(())
 }
 
 fn pulled_images(db: &Connection) -> rusqlite::Result<BTreeSet<String>> {
@@ -187,7 +220,7 @@ fn attachments(db: &Connection) -> rusqlite::Result<Vec<Attachment>> {
     Ok(attachments)
 }
 
-fn outbox(db: &Connection, tasks: &mut [Task]) -> rusqlite::Result<Vec<Report>> {
+fn outbox(db: &Connection, contents: &mut Contents) -> rusqlite::Result<Vec<Report>> {
     let query = "SELECT id, task_arn, report FROM outbox ORDER BY id";
     let parse = |row: &Row| format::report_from(text(row, 1)?, text(row, 2)?);
     let mut outbox = Vec::new();
@@ -200,6 +233,8 @@ fn outbox(db: &Connection, tasks: &mut [Task]) -> rusqlite::Result<Vec<Report>> 
                     "A state change of {arn} cannot be read ({error}); the task's current status will be reported to ECS instead"
                 );
                 set_aside(db, "outbox", "task_arn, report", &format!("id = {id}"))?;
+                contents.unpack(|_| true);
+                let tasks = &mut contents.tasks;
                 let is_named = |task: &Task| task.spec.arn.as_str() == arn;
                 let could_be_any = !tasks.iter().any(is_named);
                 for task in tasks.iter_mut().filter(|task| could_be_any || is_named(task)) {

@@ -3,6 +3,7 @@
 //! It is written before the state file, and does not depend on a disk. So after a crash the agent knows
 //! everything that the previous process did, and can start even while the disk is stalled.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -120,6 +121,9 @@ impl Contents {
     }
 
     pub fn apply_unsaved(&mut self, mut copies: Vec<TaskCopy>) {
+        let may_apply = copies.iter().filter(|copy| !copy.is_saved || self.needs_recovery);
+        let may_apply: HashSet<_> = may_apply.map(|copy| copy.arn.as_str()).collect();
+        self.unpack(|arn| may_apply.contains(arn.as_str()));
         // For a task whose record was lost, its copy is more complete than recovery from its containers.
         for copy in
             copies.iter_mut().filter(|copy| self.needs_recovery && copy.definition.is_some())

@@ -101,6 +101,17 @@ impl Agent {
         self.total("io", "wchar:") / 1024.0
     }
 
+    pub fn threads(&self) -> f64 {
+        self.total("status", "Threads:")
+    }
+
+    /// How often the threads that exist now have gone to sleep.
+    pub fn wake_ups(&self) -> f64 {
+        let threads = self.processes().flat_map(|process| fs::read_dir(process.join("task")));
+        let statuses = threads.flatten().flatten().map(|thread| read(&thread.path(), "status"));
+        statuses.filter_map(|status| field(&status, "voluntary_ctxt_switches:")).sum()
+    }
+
     pub fn descriptors(&self) -> f64 {
         let open = self.processes().flat_map(|process| fs::read_dir(process.join("fd")));
         open.flatten().count() as f64

@@ -1,7 +1,7 @@
 //! Preparing a task beside its first steps, and again after a restart of the agent.
 
 use ecsd_lab::host::REGISTRY;
-use ecsd_lab::sim::{GET_PARAMETERS, REGION};
+use ecsd_lab::sim::{GET_PARAMETERS, GET_SECRET, REGION};
 use ecsd_lab::{Container, Eni, Fault, Host, Task, wait};
 use serde_json::json;
 
@@ -81,6 +81,32 @@ fn while_a_secret_is_fetched_everything_that_does_not_need_it_goes_ahead() {
     host.ecs.recover(GET_PARAMETERS);
     host.ecs.await_running(&task);
     assert_eq!(host.exec(&task, "app", "echo $A"), "a");
+}
+
+#[test]
+fn a_container_waits_for_its_own_secrets_only_and_each_is_fetched_once() {
+    let host = Host::builder().start();
+    let [quick, slow] = ["quick", "slow"].map(|name| host.ecs.put_secret(REGION, name, name).arn);
+    host.ecs.fail(&slow, Fault::Stall);
+    let managed = |name, arn: &str| {
+        let mut secret = secret(name, arn);
+        secret["provider"] = "asm".into();
+        secret
+    };
+    let with_quick = |name| Container::idle(name).add("secrets", managed("A", &quick));
+    let task = with_execution_role("web")
+        .container(with_quick("sidecar"))
+        .container(with_quick("app").add("secrets", managed("B", &slow)));
+    host.ecs.send(&task);
+    host.await_container(&task, "sidecar");
+    assert_eq!(host.exec(&task, "sidecar", "echo $A $B"), "quick");
+    assert_eq!(host.containers(&task).len(), 1);
+
+    host.ecs.recover(&slow);
+    host.ecs.await_running(&task);
+    assert_eq!(host.exec(&task, "app", "echo $A $B"), "quick slow");
+    let calls = host.ecs.received(GET_SECRET);
+    assert_eq!(calls.iter().filter(|call| call["SecretId"] == quick).count(), 1);
 }
 
 #[test]

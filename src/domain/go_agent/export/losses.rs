@@ -44,7 +44,7 @@ impl Loss {
 
 pub fn losses(tasks: &[Task], attachments: &[Attachment]) -> Vec<Loss> {
     let mut losses = Vec::new();
-    for task in tasks.iter().filter(|task| task.status < Status::Stopped) {
+    for task in tasks.iter().filter(|task| task.is_live()) {
         let arn = || task.spec.arn.clone();
         if task.status < Status::Running && !task.stopping {
             losses.push(Loss::Starting(arn()));
@@ -91,7 +91,7 @@ pub fn imds_block_losses(tasks: &[Task]) -> impl Iterator<Item = Loss> {
         let seen = task.containers.iter().flat_map(|container| &container.observed);
         seen.flat_map(|seen| &seen.networks).any(|on| on.mode == "bridge")
     };
-    let live = tasks.iter().filter(|task| task.status < Status::Stopped);
+    let live = tasks.iter().filter(|task| task.is_live());
     live.filter(is_on_bridge).map(|task| Loss::ImdsBlock(task.spec.arn.clone()))
 }
 

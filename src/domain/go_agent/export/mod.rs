@@ -19,7 +19,7 @@ use super::bolt::Records;
 use super::{HANDED_BACK_RELAY, RELAY_CONTAINER, bolt_writer};
 use crate::domain::config::Cluster;
 use crate::domain::identity::Identity;
-use crate::domain::task::{KerberosLeases, PROXY_IMAGE, Status, Task, TaskArn};
+use crate::domain::task::{KerberosLeases, PROXY_IMAGE, Task, TaskArn};
 use crate::domain::util::version::COMPATIBLE_WITH;
 
 /// The only directory of state that `ecs-init` mounts in the Go agent's container, and where it does so.
@@ -101,7 +101,7 @@ impl Export<'_> {
     /// The content of `eni-ipam.db`, from which the Go agent's network plugin gives out addresses on
     /// `ecs-bridge`.
     pub fn address_leases(&self) -> Vec<u8> {
-        let live = self.tasks.iter().filter(|task| task.status < Status::Stopped);
+        let live = self.tasks.iter().filter(|task| task.is_live());
         let leases = live.filter_map(|task| Some((task.bridge_address?, task.spec.eni.as_ref()?)));
         let records = leases.zip(1u64..).map(|((address, eni), revision)| {
             let owner = eni.mac.to_string();

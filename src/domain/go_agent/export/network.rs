@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::HostFacts;
-use crate::domain::task::{Eni, ProxyConfiguration, ServiceConnect, Status, Task, TaskSpec};
+use crate::domain::task::{Eni, ProxyConfiguration, ServiceConnect, Task, TaskSpec};
 
 const SOCKETS: &str = "/var/run/ecs/service_connect";
 const STATS_REQUEST: &str =
@@ -17,7 +17,7 @@ pub fn add_to(record: &mut Value, task: &Task, host: &HostFacts) {
         let pause = task.spec.network_pause();
         let process =
             pause.and_then(|it| host.pause_processes.get(task.containers[it].docker_id()?));
-        let address = task.bridge_address.filter(|_| task.status < Status::Stopped);
+        let address = task.bridge_address.filter(|_| task.is_live());
         record["ENI"] = json!([interface(eni)]);
         record["LocalIPAddress"] = json!(address);
         record["DefaultIfname"] = "eth0".into();

@@ -101,8 +101,8 @@ fn required_capabilities(wire: &wire::Task, spec: &TaskSpec) -> Vec<RequiredCapa
         (interfaces > 1).then_some(RequiredCapability::SeveralInterfaces),
         (!["", "default", "bridge", "host", "none", "awsvpc"].contains(&mode))
             .then(|| RequiredCapability::NetworkMode(mode.to_owned())),
-        (wire.pid_mode == "task").then_some(RequiredCapability::SharedNamespace("pidMode")),
-        (wire.ipc_mode == "task").then_some(RequiredCapability::SharedNamespace("ipcMode")),
+        (wire.pid_mode == "task").then(|| RequiredCapability::SharedNamespace("pidMode".into())),
+        (wire.ipc_mode == "task").then(|| RequiredCapability::SharedNamespace("ipcMode".into())),
         (!wire.proxy_configuration.r#type.is_empty()).then_some(RequiredCapability::AppMesh),
         wire.enable_fault_injection.then_some(RequiredCapability::FaultInjection),
     ];

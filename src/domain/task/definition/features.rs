@@ -47,7 +47,7 @@ pub fn of(
             }
         }),
         gpus: gpus.map(|device| device.name.clone()).collect(),
-        gpu_share: gpu_share(container),
+        gpu_share: gpu_share(container).map(|share| share.map_err(str::to_owned)),
         credential_spec: credential_spec(container),
     }
 }

@@ -171,7 +171,7 @@ impl Messages {
             listed.map(|task| task.task_arn.as_str()).collect();
         let left_out = self
             .registry
-            .tasks()
+            .live_tasks()
             .into_iter()
             .filter(|task| !task.stopping && !listed.contains(task.spec.arn.as_str()));
         let stop_candidates: Vec<_> = left_out

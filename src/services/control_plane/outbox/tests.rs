@@ -67,7 +67,9 @@ fn start(
     tokio::spawn(records.clone().run_writer());
     let undelivered = conditions.handle(Condition::ReportsUndelivered);
     let outbox = Outbox::with_sink(Box::new(ecs), records.clone(), &undelivered);
-    tokio::spawn(outbox.run(new, Heartbeats::default().register("the outbox")));
+    tokio::spawn(
+        outbox.run(new, Heartbeats::new(tokio::time::Instant::now()).register("the outbox")),
+    );
     (records, calls)
 }
 

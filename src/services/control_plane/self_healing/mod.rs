@@ -15,7 +15,6 @@ use super::auto_scaling::IN_SERVICE;
 use crate::domain::config::{self, HealingMode};
 use crate::domain::identity::Identity;
 use crate::domain::self_healing::{Action, Healing, HealingStage, Inputs, Maintenance};
-use crate::domain::task::Status;
 use crate::domain::util::{Backoff, error_chain};
 use crate::health::{
     Condition, ConditionHandle, HealthReceiver, HostHealth, InstanceStatusHandle, Outcomes,
@@ -140,8 +139,7 @@ impl SelfHealer {
             // An event may still be scheduled.
             is_healthy: health.is_healthy() && known.is_some(),
             maintenance: known.flatten(),
-            has_live_tasks: needs_tasks
-                && self.registry.tasks().iter().any(|task| task.status < Status::Stopped),
+            has_live_tasks: needs_tasks && self.registry.has_live_tasks(),
             is_overridden: is_overridden(stage, &health),
         }
     }

@@ -153,7 +153,7 @@ impl Tcs {
         let status =
             self.instance_status(&mut schedule.checks, is_new_connection || is_full_minute);
         let mut messages = self.metrics(is_full_minute, &mut schedule.gpu_readings).await;
-        let tasks = self.registry.tasks();
+        let tasks = self.registry.live_tasks();
         messages.extend(frames::health(
             &self.identity,
             tasks.iter().filter_map(|task| frames::task_health(task)).collect(),
@@ -197,7 +197,7 @@ impl Tcs {
             (self.config.metrics || task.spec.service_connect.is_some())
                 && task.containers.iter().any(|container| container.status == Status::Running)
         };
-        let tasks: Vec<_> = self.registry.tasks().into_iter().filter(is_measured).collect();
+        let tasks: Vec<_> = self.registry.live_tasks().into_iter().filter(is_measured).collect();
         let instance = gpus.of_instance(&tasks);
         if tasks.is_empty() {
             return vec![frames::idle(&self.identity, instance)];

@@ -121,7 +121,7 @@ impl AgentMetrics {
         let stages =
             tasks.count_by_stage().into_iter().map(|(stage, count)| (stage.name(), count as i64));
         registry.register("tasks", "Tasks on this host", gauges("state", stages));
-        let tasks = tasks.tasks();
+        let tasks = tasks.live_tasks();
         let running = tasks
             .iter()
             .flat_map(|task| &task.containers)

@@ -38,7 +38,7 @@ impl Handler for Prometheus {
         self.agent.register(&mut registry);
         gpus::register(&mut registry, &self.gpus.borrow().readings);
         let Some(stats) = self.stats.clone() else { return page(&registry).into() };
-        gpus::register_assignments(&mut registry, &self.agent.lookups.registry.tasks());
+        gpus::register_assignments(&mut registry, &self.agent.lookups.registry.live_tasks());
         Answer::later(|_| async move {
             tasks::register(&mut registry, &*stats.usage().await);
             page(&registry)

@@ -9,7 +9,7 @@ use crate::domain::task::Label;
 
 impl AgentMetrics {
     pub(super) fn register_labels(&self, registry: &mut Registry) {
-        let (tasks, metrics) = (self.lookups.registry.tasks(), self.metrics.features.clone());
+        let (tasks, metrics) = (self.lookups.registry.live_tasks(), self.metrics.features.clone());
         let containers_with = |label: Label| {
             let all = tasks.iter().flat_map(|task| task.each_container());
             let running = all.filter(|(_, container)| container.running_since().is_some());

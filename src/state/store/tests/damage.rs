@@ -38,7 +38,7 @@ fn new_task(id: &str) -> Arc<Change> {
 /// What a killed agent leaves: the identity and three tasks, all of them only in the log.
 async fn killed() -> TempDir {
     let directory = tempdir().unwrap();
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     store.save_identity(&identity()).await.unwrap();
     for id in ["a", "b", "c"] {
         store.save(new_task(id)).await.unwrap();
@@ -49,7 +49,7 @@ async fn killed() -> TempDir {
 #[track_caller]
 fn assert_is_set_aside(directory: &TempDir) {
     let before = fs::read(directory.path().join("agent.db")).unwrap();
-    let (_, contents) = Store::open(directory.path()).unwrap();
+    let (_, contents) = open(directory.path()).unwrap();
     assert_eq!((contents.identity, contents.needs_recovery), (Some(identity()), true));
     assert_eq!(contents.tasks, []);
     let asides: Vec<_> = files(directory).into_iter().filter(|name| name.ends_with('Z')).collect();
@@ -60,7 +60,7 @@ fn assert_is_set_aside(directory: &TempDir) {
 #[track_caller]
 fn assert_is_refused(directory: &TempDir, cause: &str) {
     let before = snapshot(directory);
-    let error = Store::open(directory.path()).err().expect("a refusal");
+    let error = open(directory.path()).err().expect("a refusal");
     assert!(error.is_permanent() && error.to_string().contains(cause), "{error}");
     assert!(snapshot(directory) == before, "{:?}", files(directory));
 }
@@ -95,7 +95,7 @@ async fn a_damaged_file_is_set_aside_and_the_identity_kept() {
 #[tokio::test]
 async fn saves_that_were_lost_with_the_log_are_missed() {
     let whole = killed().await;
-    let (_, contents) = Store::open(copy_of(&whole).path()).unwrap();
+    let (_, contents) = open(copy_of(&whole).path()).unwrap();
     assert_eq!((contents.tasks.len(), contents.needs_recovery), (3, false));
 
     let damages: [fn(&mut Vec<u8>); 4] = [
@@ -121,16 +121,16 @@ async fn a_lagging_or_damaged_tally_and_a_restored_file_are_no_alarm() {
     for damage in damages {
         let directory = copy_of(&whole);
         corrupt(&directory, commit_counter::FILE, damage);
-        assert_eq!(Store::open(directory.path()).unwrap().1.tasks.len(), 3);
+        assert_eq!(open(directory.path()).unwrap().1.tasks.len(), 3);
     }
 
     let (directory, task, _) = used().await;
     let backup = snapshot(&directory).remove("agent.db").unwrap();
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     store.save(new_task("later")).await.unwrap();
     store.close().await;
     corrupt(&directory, "agent.db", |bytes| *bytes = backup);
-    assert_eq!(Store::open(directory.path()).unwrap().1.tasks, [task]);
+    assert_eq!(open(directory.path()).unwrap().1.tasks, [task]);
 }
 
 #[tokio::test]
@@ -141,7 +141,7 @@ async fn damage_that_a_query_meets_later_ends_all_saves_and_sets_the_file_aside(
         |directory: &TempDir| sql(directory).execute_batch("DROP TABLE tasks").unwrap();
     for damage in [&overwrite as &dyn Fn(&TempDir), &drop_table] {
         let (directory, ..) = used().await;
-        let (store, _) = Store::open(directory.path()).unwrap();
+        let (store, _) = open(directory.path()).unwrap();
         let empty_cache =
             |worker: &mut StoreWorker| Ok(worker.db.execute_batch("PRAGMA shrink_memory")?);
         store.run(empty_cache).await.unwrap();
@@ -173,12 +173,12 @@ async fn a_bad_record_of_a_task_costs_only_that_record() {
     ] {
         let directory = copy_of(&whole);
         sql(&directory).execute_batch(&change).unwrap();
-        let (store, contents) = Store::open(directory.path()).unwrap();
+        let (store, contents) = open(directory.path()).unwrap();
         let ids: Vec<_> = contents.tasks.iter().map(|task| task.spec.arn.id()).collect();
         assert_eq!((ids, contents.needs_recovery), (vec!["a", "c"], true), "{change}");
         store.commit(Batch { ends_recovery: true, ..Batch::default() }).await.unwrap();
         store.close().await;
-        assert!(!Store::open(directory.path()).unwrap().1.needs_recovery, "{change}");
+        assert!(!open(directory.path()).unwrap().1.needs_recovery, "{change}");
         assert!(sql(&directory).prepare("SELECT 1 FROM set_aside").unwrap().exists([]).unwrap());
     }
 }
@@ -194,9 +194,9 @@ async fn a_bad_report_is_made_again_even_after_another_crash() {
                 [],
             )
             .unwrap();
-        Store::open(directory.path()).unwrap().0.close().await;
+        open(directory.path()).unwrap().0.close().await;
 
-        let (_, mut contents) = Store::open(directory.path()).unwrap();
+        let (_, mut contents) = open(directory.path()).unwrap();
         assert_eq!(contents.outbox, outbox[..outbox.len() - 1]);
         let policy = Policy {
             pull_behavior: crate::domain::config::PullBehavior::Always,
@@ -218,7 +218,7 @@ async fn bad_rows_of_any_other_kind_cost_no_task() {
         INSERT INTO meta VALUES ('attachment a', x'ff'), ('manifest-timeline', x'ff'), (x'ff', '');
         UPDATE meta SET value = x'ff' WHERE key IN ('identity', 'saves')";
     sql(&directory).execute_batch(rows).unwrap();
-    let (store, contents) = Store::open(directory.path()).unwrap();
+    let (store, contents) = open(directory.path()).unwrap();
     assert_eq!((contents.identity, contents.needs_recovery), (Some(identity()), false));
     assert_eq!((&contents.tasks, contents.outbox), (&vec![task.clone()], outbox));
     retire(&store, task).await;
@@ -230,10 +230,10 @@ async fn the_identity_and_its_copy_each_restore_the_other() {
     let (directory, task, _) = used().await;
     let copy = snapshot(&directory).remove("identity.json").unwrap();
     sql(&directory).execute_batch("DELETE FROM meta WHERE key = 'identity'").unwrap();
-    Store::open(directory.path()).unwrap().0.close().await;
+    open(directory.path()).unwrap().0.close().await;
 
     corrupt(&directory, "identity.json", Vec::clear);
-    let (store, contents) = Store::open(directory.path()).unwrap();
+    let (store, contents) = open(directory.path()).unwrap();
     assert_eq!((contents.identity, contents.tasks), (Some(identity()), vec![task]));
     // The copy is retried until the write succeeds.
     let obstacle = directory.path().join("identity.json.new");
@@ -244,7 +244,7 @@ async fn the_identity_and_its_copy_each_restore_the_other() {
     assert_eq!(snapshot(&directory)["identity.json"], copy);
 
     store.back_up_and_reset().await.unwrap();
-    assert_eq!(Store::open(copy_of(&directory).path()).unwrap().1.identity, None);
+    assert_eq!(open(copy_of(&directory).path()).unwrap().1.identity, None);
 }
 
 /// Changes what a killed agent left, and keeps that in the log.
@@ -271,7 +271,7 @@ async fn a_newer_format_or_an_identity_that_is_lost_twice_is_refused_and_left_al
 async fn each_save_is_synced_before_it_counts() {
     const FULL: i32 = 2;
     let directory = tempdir().unwrap();
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     let mode = store.write(|db| db.pragma_query_value(None, "synchronous", |row| row.get(0)));
     assert_eq!(mode.await.ok(), Some(FULL));
 }

@@ -27,7 +27,7 @@ async fn every_format_has_a_sample_that_opens_and_the_last_is_of_todays_tables()
     for version in 1..=file::VERSION {
         let sample = sample_of(version);
         assert_eq!(layout(&sample).0, version);
-        let (_, contents) = Store::open(sample.path()).unwrap();
+        let (_, contents) = open(sample.path()).unwrap();
         assert!(contents.identity.is_some() && !contents.needs_recovery, "format {version}");
         assert!(!contents.tasks.is_empty() && !contents.outbox.is_empty(), "format {version}");
     }
@@ -38,7 +38,7 @@ async fn every_format_has_a_sample_that_opens_and_the_last_is_of_todays_tables()
 fn a_file_of_format_1_opens_whole() {
     let directory = sample_of(1);
     let (_, Contents { identity: saved, tasks, outbox, needs_recovery, .. }) =
-        Store::open(directory.path()).unwrap();
+        open(directory.path()).unwrap();
     assert_eq!((saved, needs_recovery), (Some(identity()), false));
     let (task, app) = (&tasks[0], &tasks[0].containers[0]);
     assert_eq!(

@@ -50,7 +50,7 @@ async fn used() -> (TempDir, Task, Vec<Report>) {
     );
 
     let directory = tempdir().unwrap();
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     store.save_identity(&identity()).await.unwrap();
     let change = Change {
         definition: Some(definition("t1", json!({"containers": containers})).json),
@@ -62,6 +62,13 @@ async fn used() -> (TempDir, Task, Vec<Report>) {
     harness.task.compact_if_stopped();
     harness.task.containers.iter_mut().for_each(|container| container.scratch = Default::default());
     (directory, harness.task, harness.reports)
+}
+
+/// With every task in `tasks`.
+fn open(directory: &std::path::Path) -> Result<(Store, Contents), StoreError> {
+    let (store, mut contents) = Store::open(directory)?;
+    contents.unpack(|_| true);
+    Ok((store, contents))
 }
 
 async fn retire(store: &Store, task: Task) {
@@ -82,7 +89,7 @@ fn files(directory: &TempDir) -> Vec<String> {
 #[tokio::test]
 async fn what_is_saved_reads_back_whole_and_only_root_can_read_it() {
     let (directory, task, outbox) = used().await;
-    let (store, contents) = Store::open(directory.path()).unwrap();
+    let (store, contents) = open(directory.path()).unwrap();
     assert_eq!(
         (contents.identity, &contents.tasks, &contents.outbox),
         (Some(identity()), &vec![task], &outbox)
@@ -102,7 +109,7 @@ async fn what_is_saved_reads_back_whole_and_only_root_can_read_it() {
 async fn a_missing_file_is_a_reset() {
     let (directory, ..) = used().await;
     fs::remove_file(directory.path().join("agent.db")).unwrap();
-    let (_, contents) = Store::open(directory.path()).unwrap();
+    let (_, contents) = open(directory.path()).unwrap();
     assert!(contents.identity.is_none() && contents.tasks.is_empty() && !contents.needs_recovery);
     assert!(!files(&directory).contains(&"identity.json".to_owned()));
 }
@@ -111,7 +118,7 @@ async fn a_missing_file_is_a_reset() {
 async fn a_timeline_keeps_its_beginning_and_its_end() {
     let (directory, task, _) = used().await;
     sql(&directory).execute_batch("DELETE FROM timeline").unwrap();
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     let mut task = task;
     (0..300).for_each(|number| task.add_event(number.to_string()));
     store.save(Arc::new(Change::of(&mut task, jiff::Timestamp::now()))).await.unwrap();
@@ -129,7 +136,7 @@ async fn the_latest_summaries_outlive_their_tasks() {
     let (directory, task, _) = used().await;
     let of = |id: &str| saved_summaries(directory.path(), &Selection::Matching(id.into())).unwrap();
     let before = of("t1").remove(0);
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     retire(&store, task.clone()).await;
     assert_eq!(of("t1"), [TaskSummary { cleaned_up: true, ..before }]);
 
@@ -139,7 +146,7 @@ async fn the_latest_summaries_outlive_their_tasks() {
     }
     assert_eq!((of("t1").len(), of("later").len()), (0, 200));
     store.close().await;
-    let finished = Store::open(directory.path()).unwrap().1.finished;
+    let finished = open(directory.path()).unwrap().1.finished;
     assert!(finished.contains(&task.spec.arn), "a late payload would run it again");
     assert!(!finished.contains(&TaskArn::parse("task/other").unwrap()));
 }
@@ -148,13 +155,20 @@ async fn the_latest_summaries_outlive_their_tasks() {
 async fn the_list_of_finished_tasks_is_bounded_and_spares_other_rows() {
     let (directory, ..) = used().await;
     let arn = |number: u32| TaskArn::parse(&format!("task/t{number}")).unwrap();
-    let (store, _) = Store::open(directory.path()).unwrap();
+    let (store, _) = open(directory.path()).unwrap();
     let save_all =
         move |db: &Connection| (0..10_050).try_for_each(|it| finished::save(db, &arn(it)));
     store.write(save_all).await.unwrap();
     store.close().await;
 
-    let (_, contents) = Store::open(directory.path()).unwrap();
+    let (_, contents) = open(directory.path()).unwrap();
     let is_kept = [49, 50, 10_049].map(|number| contents.finished.contains(&arn(number)));
     assert_eq!((is_kept, contents.identity), ([false, true, true], Some(identity())));
+}
+
+#[tokio::test]
+async fn a_task_that_only_awaits_its_cleanup_is_loaded_packed() {
+    let (directory, task, _) = used().await;
+    let (_, Contents { tasks, settled, .. }) = Store::open(directory.path()).unwrap();
+    assert_eq!((tasks, Vec::from_iter(settled.iter().map(|it| it.unpack()))), (vec![], vec![task]));
 }

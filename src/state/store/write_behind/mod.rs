@@ -88,8 +88,7 @@ impl TaskRecords {
     ) -> (Self, NewReports) {
         let data_dir = store.directory.clone();
         let mut stopped = contents.finished.clone();
-        let has_stopped = |task: &&Task| task.status == Status::Stopped;
-        contents.tasks.iter().filter(has_stopped).for_each(|task| stopped.insert(&task.spec.arn));
+        contents.stopped_tasks().for_each(|arn| stopped.insert(arn));
         let (records, new_reports) = Self::with_backend(Box::new(store), contents, status);
         let state = records.state();
         run_copy::remove_all_but(|id| state.entries.keys().any(|arn| arn.id() == id));

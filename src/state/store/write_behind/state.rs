@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use tokio::sync::oneshot;
 
 use super::entry::{Entry, Version};
-use crate::domain::task::{Report, Status, TaskArn};
+use crate::domain::task::{Report, TaskArn};
 use crate::state::store::finished::FinishedTasks;
 use crate::state::store::format::Progress;
 use crate::state::store::load::Contents;
@@ -50,7 +50,7 @@ impl State {
             ..Self::default()
         };
         for task in &contents.tasks {
-            let (arn, is_live) = (&task.spec.arn, task.status < Status::Stopped);
+            let (arn, is_live) = (&task.spec.arn, task.is_live());
             let unsaved = contents.unsaved.remove(arn);
             if !is_live && unsaved.is_none() {
                 continue;

@@ -1,10 +1,10 @@
-//! The idle agent's memory use, and the size of its binary.
+//! The idle agent's memory, threads and wake-ups, and the size of its binary.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::watch;
+use super::{per_minute, watch};
 use crate::Options;
 use crate::bench_host::BenchHost;
 use crate::report::{Report, Row, Target};
@@ -13,11 +13,17 @@ use crate::samples::{Samples, Unit};
 pub fn run(options: &Options, report: &mut Report) -> BenchHost {
     let bench = BenchHost::start(BenchHost::builder(options));
     let (agent, period) = (bench.agent(), options.window() / 6);
-    let memory = Samples::new(Unit::Mib, watch(period, || agent.resident_mib()));
+    let mut resident = Vec::new();
+    let watch_memory = || resident = watch(period, || agent.resident_mib());
+    let [wake_ups] = per_minute(|| [agent.wake_ups()], watch_memory);
+    let memory = Samples::new(Unit::Mib, resident);
     report.add(Row::new("Resident memory, idle", memory).target(Target::AtMost(18.0)));
 
     let anonymous = Samples::new(Unit::Mib, [agent.anonymous_mib()]);
     report.add(Row::new("... of which anonymous, idle", anonymous).target(Target::AtMost(3.0)));
+
+    report.add(Row::new("Threads, idle", Samples::new(Unit::Count, [agent.threads()])));
+    report.add(Row::new("Wake-ups a minute, idle", Samples::new(Unit::Count, [wake_ups.round()])));
 
     let scratch = bench.host.path("/tmp/stripped");
     let size = agent.programs().iter().map(|program| stripped_mib(program, &scratch)).sum();

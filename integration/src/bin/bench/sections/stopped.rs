@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::watch;
 use crate::Options;
@@ -11,6 +11,7 @@ use crate::report::{Report, Row, Target};
 use crate::samples::{Samples, Unit};
 
 const AT_ONCE: usize = 50;
+const RESTARTS: usize = 5;
 const LIFETIME: Duration = Duration::from_millis(100);
 
 pub fn run(options: &Options, report: &mut Report) -> BenchHost {
@@ -47,16 +48,18 @@ pub fn run(options: &Options, report: &mut Report) -> BenchHost {
             let mut answers = Vec::new();
             while !is_done.load(Ordering::Relaxed) {
                 // AWS's SDKs give up on a request after a second or two.
-                answers.push(host.try_sh(&format!("sleep 0.02; curl -fsS -m 1 {url}")).is_ok());
+                let began = Instant::now();
+                let is_ok = host.try_sh(&format!("curl -fsS -m 1 {url}")).is_ok();
+                answers.push((is_ok, began.elapsed()));
             }
             answers
         });
-        host.restart_agent();
+        (0..RESTARTS).for_each(|_| host.restart_agent());
         is_done.store(true, Ordering::Relaxed);
         client.join().expect("request credentials")
     });
     report.add(memory("... after a restart".into()));
-    let failures = answers.iter().filter(|is_ok| !**is_ok).count();
+    let failures = answers.iter().filter(|(is_ok, _)| !is_ok).count();
     let row = Row::new(
         "... failed credentials requests over it",
         Samples::new(Unit::Count, [failures as f64]),
@@ -64,8 +67,10 @@ pub fn run(options: &Options, report: &mut Report) -> BenchHost {
     report.add(row.target(Target::AtMost(0.0)));
     report.note(format!(
         "Stopped: tasks that ran for {LIFETIME:?} on the stand-in Docker, under the default cleanup \
-         wait. Over the restart, one client made {} requests in a row, each with a limit of 1 s.",
-        answers.len()
+         wait. Over {RESTARTS} restarts, one client made {} requests in a row, each with a limit of 1 s. \
+         The slowest took {:.0?}.",
+        answers.len(),
+        answers.iter().map(|(_, took)| *took).max().unwrap_or_default(),
     ));
     bench
 }

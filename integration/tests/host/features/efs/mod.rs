@@ -4,6 +4,7 @@ mod bad_input;
 mod credentials;
 pub mod s3_files;
 pub mod stand_in;
+mod starting;
 mod stopping;
 mod unmounting;
 
