@@ -46,6 +46,10 @@ pub async fn run(command: Command) -> Exit {
     }
 }
 
+pub async fn of_this_host() -> Config {
+    Config::read(&sources_of_this_host().await).0
+}
+
 /// Warns about files that this user cannot read.
 pub async fn sources_of_this_host() -> Sources {
     let next = NextStart::predict(&Manager::default()).await;

@@ -13,7 +13,6 @@ use tokio::time::sleep;
 
 use super::{Exit, fail, lookup};
 use crate::daemon;
-use crate::domain::config::Config;
 use crate::domain::task::{ContainerSummary, LogDestination, Selection, TaskSummary};
 use crate::domain::util::error_chain;
 use crate::platform::docker::{Docker, DockerError, LogChunk, LogQuery, split_timestamp};
@@ -74,8 +73,8 @@ pub async fn run(Arguments { task, container, follow, tail, timestamps }: Argume
 }
 
 pub async fn connect() -> Result<Docker, DockerError> {
-    let sources = super::config::sources_of_this_host().await;
-    daemon::docker::connect(&Config::read(&sources).0.host.docker, &Manager::default()).await
+    let config = super::config::of_this_host().await;
+    daemon::docker::connect(&config.host.docker, &Manager::default()).await
 }
 
 /// The containers to print. Each has a Docker id, unless it is to be followed and may still get one.

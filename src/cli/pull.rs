@@ -1,7 +1,6 @@
 //! `ecsd pull`. It does not go through the agent, whose start is still queued while user data runs.
 
 use std::iter::repeat_n;
-use std::sync::Arc;
 use std::time::Duration;
 
 use backon::Retryable;
@@ -37,7 +36,7 @@ pub async fn run(Arguments { images }: Arguments) -> Exit {
     if !machine::is_root() {
         return super::needs_root();
     }
-    let (config, _) = Config::read(&super::config::sources_of_this_host().await);
+    let config = super::config::of_this_host().await;
     let images = if images.is_empty() { config.prepull.images.clone() } else { images };
     if images.is_empty() {
         eprintln!("ecsd: name an image, or set ECSD_PREPULL_IMAGES");
@@ -51,7 +50,7 @@ pub async fn run(Arguments { images }: Arguments) -> Exit {
     };
     // Each call to ECR goes to its registry's region.
     let region = placement::region(&config.aws, None).unwrap_or_default();
-    let imds = config.aws.imds_endpoint.as_deref().map(Imds::new).map(Arc::new);
+    let imds = Imds::from_config(&config.aws);
     let puller = HostPuller::new(&config, docker, Aws::new(&config.aws, &region, imds));
 
     let mut exit = Exit::Success;

@@ -1,7 +1,6 @@
 use super::output::{Cell, Style, Table, count, from_now, print, print_json};
 use super::unit_status::UnitStatus;
 use super::{Exit, fail};
-use crate::domain::config::Config;
 use crate::domain::task::{
     ContainerSummary, Selection, StopCode, TaskStage, TaskSummary, short_id,
 };
@@ -64,8 +63,8 @@ pub async fn summaries(selection: Selection) -> Result<(Vec<TaskSummary>, Exit),
             eprintln!("ecsd: {error}; showing its last saved state");
             let exit =
                 if matches!(error, AdminError::Queued) { Exit::Success } else { Exit::NotRunning };
-            let sources = super::config::sources_of_this_host().await;
-            let saved = store::saved_summaries(&Config::read(&sources).0.host.data_dir, &selection);
+            let config = super::config::of_this_host().await;
+            let saved = store::saved_summaries(&config.host.data_dir, &selection);
             saved.map(|summaries| (summaries, exit)).map_err(|error| fail(&error))
         }
         Err(error) => {

@@ -81,7 +81,7 @@ pub fn publish_saved(
     }
     contents.settled.iter().for_each(|task| registry.publish_packed(task));
     if let Some(identity) = &contents.identity {
-        // Only an agent that ECS had confirmed could have been given tasks.
+        // A task that has changed under the Go agent since boot proves that the host has registered since.
         let last_activity = contents.takeover.as_ref().and_then(|it| it.last_activity);
         if last_activity.is_some_and(|time| time > machine::booted_at()) {
             REGISTERED.write(&identity.instance_arn);

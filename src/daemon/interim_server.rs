@@ -60,7 +60,7 @@ impl InterimServer {
             return Ok(None);
         }
         let credential_store = CredentialStore::in_run_directory();
-        // Keys are out of date, unless an installer that was killed has just fetched them.
+        // Discard credentials left in /run, unless an interrupted install has just fetched them.
         if !interim::has_redirect().await? {
             credential_store.revoke(|_| true);
         }
@@ -117,7 +117,7 @@ impl InterimServer {
     }
 
     async fn lookups(&self, identity: &Identity) -> Lookups {
-        let imds = self.config.aws.imds_endpoint.as_deref().map(Imds::new).map(Arc::new);
+        let imds = Imds::from_config(&self.config.aws);
         let aws = Aws::new(&self.config.aws, &identity.placement.region, imds);
         let ecs = Ecs::new(&aws, &blocking::run(machine::detailed_os).await);
         let (ecs, feature_routes) = (Arc::new(SetOnce::from(ecs)), FeatureRoutes::default());

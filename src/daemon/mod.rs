@@ -180,7 +180,8 @@ impl Daemon {
         let settings = blocking::run(Settings::current)
             .await
             .or_last_good(has_live_tasks, &self.conditions.handle(Condition::SettingsNotApplied))?;
-        // A re-exec drops the request that user data is waiting on, so only moved state justifies one early.
+        // A re-exec closes the connection on which user data is waiting. So while user data runs, re-execute only if
+        // the state file has moved.
         let host = &settings.config.host;
         let state_has_moved = host.data_dir != early.host.data_dir
             || (has_to_wait && is_state_file_replaced(&store).await);
@@ -211,7 +212,7 @@ impl Daemon {
         let starting_up = startup.run(settings, contents);
         let running = async {
             if is_early {
-                return gate.join_early(starting_up, &config, &tasks_allowed).await;
+                return gate.run_during_user_data(starting_up, &config, &tasks_allowed).await;
             }
             starting_up.await?;
             std::future::pending().await

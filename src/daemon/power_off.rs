@@ -13,7 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::domain::task::ContainerSpec;
 use crate::health::ConditionHandle;
-use crate::platform::linux::run_files::{CHECK_INTERVAL, RUN_DIRECTORY, RunSocket};
+use crate::platform::linux::run_files::{CHECK_INTERVAL, RUN_DIRECTORY};
+use crate::platform::linux::run_socket::RunSocket;
 use crate::state::store::TaskRecords;
 use crate::state::{EngineCommand, TaskRegistry};
 
@@ -85,7 +86,7 @@ async fn until_stopped(registry: &TaskRegistry) {
     }
 }
 
-/// A driver queues its reports when it publishes its task. Changes that are only in `/run` would be lost.
+/// Waits until each task's state changes have reached ECS and the disk, since `/run` is lost at shutdown.
 async fn until_reported(registry: &TaskRegistry, records: &TaskRecords) {
     for task in registry.all_tasks() {
         while records.has_reports(&task.spec.arn) {

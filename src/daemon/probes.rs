@@ -27,7 +27,7 @@ const BUS_TIMEOUT: Duration = Duration::from_secs(3);
 const TASK_CREDENTIALS_MARGIN: SignedDuration = SignedDuration::from_mins(15);
 /// IMDS has new credentials at least five minutes ahead, and the agent asks once a minute by then.
 const INSTANCE_CREDENTIALS_MARGIN: SignedDuration = SignedDuration::from_mins(3);
-/// The one that Docker starts itself if there is no other, and the system's.
+/// The socket of the containerd that dockerd starts itself, and that of containerd.service.
 const CONTAINERD_SOCKETS: [&str; 2] =
     ["/run/docker/containerd/containerd.sock", "/run/containerd/containerd.sock"];
 
@@ -35,11 +35,11 @@ const CONTAINERD_SOCKETS: [&str; 2] =
 /// containerd, but then starts no container.
 pub async fn docker(
     docker: Docker,
-    is_local: bool,
+    checks_containerd: bool,
     unresponsive: ConditionHandle,
     health: HealthReceiver,
 ) {
-    // A containerd that has never been found has an address of the operator's choice.
+    // If neither socket has ever accepted a connection, containerd has a custom address and is not checked.
     let has_found_containerd = AtomicBool::new(false);
     let ping = || async {
         if health.has(Condition::DockerUnreachable) {
@@ -49,7 +49,7 @@ pub async fn docker(
         if let Err(error) = result.unwrap_or(Err(DockerError::Timeout(PING_TIMEOUT))) {
             return Some(error_chain(&error));
         }
-        if !is_local {
+        if !checks_containerd {
             return None;
         }
         let Some(containerd) = connect_to_containerd().await else {

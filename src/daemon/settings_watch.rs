@@ -48,7 +48,8 @@ impl SettingsWatch {
     /// `adopted` are the sources of the settings in effect. Never returns.
     pub async fn run(self, adopted: Sources, systemd: Manager) {
         let in_effect = Config::read(&adopted).0;
-        // A wrapper may set variables that systemd knows nothing of, so the unit's count only once they change.
+        // A wrapper script may set variables that systemd cannot see. So keep the process's variables until those of
+        // the unit change.
         let (mut first_variables, mut changed_variables) = (None, None);
         loop {
             if let Ok(Ok(environment)) = timeout(BUS_TIMEOUT, systemd.environment(AGENT)).await {

@@ -48,29 +48,30 @@ impl Gate {
         self.released()
     }
 
-    /// Runs `join` while user data is still running, and returns when user data has finished.
-    pub async fn join_early(
+    /// Runs `startup` while user data is still running, and returns when user data has finished.
+    pub async fn run_during_user_data(
         &mut self,
-        join: impl Future<Output = Result<(), Fatal>>,
+        startup: impl Future<Output = Result<(), Fatal>>,
         config: &Config,
         tasks_allowed: &Latch,
     ) -> Result<(), Fatal> {
-        let (mut join, mut user_data) =
-            (pin!(join), pin!(self.until_user_data_ends(tasks_allowed)));
+        let (mut startup, mut user_data) =
+            (pin!(startup), pin!(self.until_user_data_ends(tasks_allowed)));
         tokio::select! {
-            joined = &mut join => {
-                joined?;
+            result = &mut startup => {
+                result?;
                 user_data.await;
             }
             // Cancelling a registration in progress could leave a duplicate container instance.
             () = &mut user_data => if blocking::run(Settings::current).await.config == *config {
-                join.await?;
+                startup.await?;
             },
         }
         Ok(())
     }
 
-    /// Tasks are not released when user data ends: after the re-exec, the cluster may turn out to be wrong.
+    /// Allows tasks only if the gate releases them before user data ends. After that the agent re-executes, and
+    /// may join another cluster.
     async fn until_user_data_ends(&mut self, tasks_allowed: &Latch) {
         if !self.until(|released| released.tasks).await.everything {
             allow_tasks(tasks_allowed);

@@ -104,8 +104,8 @@ fn list<T>(
     name: &'static str,
     parse: impl Fn(&str) -> Option<T>,
 ) -> Result<Vec<T>, ProxyError> {
-    let values = proxy.properties.get(name).into_iter().flat_map(|text| text.split(','));
-    (values.map(str::trim).filter(|value| !value.is_empty()))
+    proxy
+        .values(name)
         .map(|value| parse(value).ok_or_else(|| ProxyError::Invalid { name, value: value.into() }))
         .collect()
 }

@@ -122,9 +122,6 @@ impl Feature for EnvironmentFiles {
         request: &mut ContainerRequest,
     ) -> Result<(), FeatureError> {
         let files = self.files_of(&task.spec, index).await?;
-        if files.is_empty() {
-            return Ok(());
-        }
         let variables = files.iter().flat_map(|file| file.iter());
         request
             .add_missing_variables(variables.map(|(name, value)| (name.as_str(), value.expose())));

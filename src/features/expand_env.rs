@@ -12,7 +12,7 @@ use tokio::net::UdpSocket;
 use super::reason::prefixed;
 use super::{Capability, Feature, FeatureContext, FeatureError, TaskFailure};
 use crate::domain::task::{ContainerRequest, Fact, Label, Port, Segment, Task};
-use crate::platform::aws::Imds;
+use crate::platform::aws::{HostAddress, Imds};
 use crate::state::TaskRegistry;
 
 const IMDS_RETRIES: usize = 10;
@@ -57,10 +57,9 @@ impl ExpandEnv {
         let identity = self.registry.require_identity()?;
         Ok(match fact {
             Fact::HostIp if self.imds.is_none() => Some(self.default_source().await?.to_string()),
-            Fact::HostIp => {
-                self.metadata(if self.is_ipv6_only { "ipv6" } else { "local-ipv4" }).await?
-            }
-            Fact::PublicIp => self.metadata("public-ipv4").await?,
+            Fact::HostIp if self.is_ipv6_only => self.address(HostAddress::Ipv6).await?,
+            Fact::HostIp => self.address(HostAddress::PrivateIpv4).await?,
+            Fact::PublicIp => self.address(HostAddress::PublicIpv4).await?,
             Fact::InstanceId => identity.placement.ec2_instance_id.clone(),
             Fact::Zone => identity.zone.clone(),
             Fact::Region => Some(identity.placement.region.clone()),
@@ -69,9 +68,9 @@ impl ExpandEnv {
         })
     }
 
-    async fn metadata(&self, name: &str) -> Result<Option<String>, FeatureError> {
-        let (Some(imds), path) = (&self.imds, format!("meta-data/{name}")) else { return Ok(None) };
-        let read = || imds.optional(&path);
+    async fn address(&self, kind: HostAddress) -> Result<Option<String>, FeatureError> {
+        let Some(imds) = &self.imds else { return Ok(None) };
+        let read = || imds.address(kind);
         Ok(read.retry(repeat_n(Duration::from_secs(1), IMDS_RETRIES)).await?)
     }
 

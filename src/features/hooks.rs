@@ -45,16 +45,17 @@ pub trait Feature: Send + Sync {
 
     /// Runs once for a task in each run of the agent, side by side with that of the other features.
     ///
-    /// It may still be running at `after_containers_stop`, so it must mount nothing. If it fails for a live
-    /// task, it is repeated before `configure_container` and `before_start`, and must succeed then.
+    /// It may still be running at `after_containers_stop`, so it must mount nothing. If it fails for a task
+    /// with active containers, it is repeated before `configure_container` and `before_start`, and must succeed.
     async fn prepare(&self, _: &Task) -> Result<(), FeatureError> {
         Ok(())
     }
 
-    /// Fetches and caches what one container needs, side by side with `prepare`. No other container waits for it.
+    /// Fetches and caches what one container needs, side by side with `prepare`. In a new task, no other container
+    /// waits for it, and it is cancelled if the preparation fails.
     ///
-    /// It is cancelled if the task's preparation fails. If it fails for a live task, that is only logged, so
-    /// the hook that uses the data must be able to fetch it too.
+    /// In a task with active containers a failure is only logged, so the hook that uses the data must be able to
+    /// fetch it too.
     async fn fetch_for(&self, _: &Task, _index: usize) -> Result<(), FeatureError> {
         Ok(())
     }

@@ -11,7 +11,7 @@ use super::files::{self, FileError};
 use super::reason::prefixed;
 use super::{Feature, FeatureContext, FeatureError, TaskHandle};
 use crate::domain::task::{ContainerRequest, Observation, Task, TaskArn};
-use crate::platform::aws::{Imds, ImdsError};
+use crate::platform::aws::{HostAddress, Imds, ImdsError};
 use crate::state::TaskRegistry;
 
 const FILE: &str = "ecs-container-metadata.json";
@@ -88,17 +88,15 @@ impl MetadataFile {
     async fn fetch_addresses(&self) -> Result<Vec<(&'static str, String)>, ImdsError> {
         let Some(imds) = &self.imds else { return Ok(Vec::new()) };
         let wanted: &[_] = match self.is_ipv6_only {
-            true => &[("HostIPv6Address", "ipv6")],
+            true => &[("HostIPv6Address", HostAddress::Ipv6)],
             false => &[
-                ("HostPrivateIPv4Address", "local-ipv4"),
-                ("HostPublicIPv4Address", "public-ipv4"),
+                ("HostPrivateIPv4Address", HostAddress::PrivateIpv4),
+                ("HostPublicIPv4Address", HostAddress::PublicIpv4),
             ],
         };
         let mut addresses = Vec::new();
-        for &(field, path) in wanted {
-            addresses.extend(
-                imds.optional(&format!("meta-data/{path}")).await?.map(|address| (field, address)),
-            );
+        for &(field, kind) in wanted {
+            addresses.extend(imds.address(kind).await?.map(|address| (field, address)));
         }
         Ok(addresses)
     }

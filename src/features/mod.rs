@@ -23,6 +23,7 @@ mod firelens;
 mod gmsa;
 mod handle;
 mod hooks;
+mod locks;
 mod logs;
 mod max_runtime;
 mod metadata_file;

@@ -2,9 +2,7 @@
 
 #![expect(clippy::disallowed_methods, reason = "the daemon makes each call on the blocking pool")]
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -87,23 +85,4 @@ fn remove_mount_point(path: &Path) -> Result<(), MountError> {
         detach(path)?;
     }
     Ok(())
-}
-
-/// One lock for each mount point, so that a slow mount does not block the others.
-///
-/// A lock's value lasts only while somebody holds or awaits the lock.
-#[derive(Default)]
-pub struct Locks<T = ()>(Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<T>>>>);
-
-impl<T: Default> Locks<T> {
-    pub async fn hold(&self, path: &Path) -> tokio::sync::OwnedMutexGuard<T> {
-        let lock = {
-            let mut locks = self.0.lock().expect("panics abort");
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(path).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(path.to_owned(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
-    }
 }

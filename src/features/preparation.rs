@@ -1,4 +1,5 @@
-//! Runs the `prepare` and `fetch_for` hooks, and retries those that failed for a live task.
+//! Runs the `prepare` and `fetch_for` hooks, and retries a `prepare` that failed for a resumed task: one that had
+//! active containers when its preparation began.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, MutexGuard};
@@ -10,7 +11,7 @@ use super::reason::is_bus_outage;
 use super::{FeatureError, Features, TaskFailure, warn};
 use crate::domain::task::{Step, Task, TaskArn, TaskSpec};
 
-/// For each live task, the positions of the features whose `prepare` has yet to succeed.
+/// For each resumed task, the positions of the features whose `prepare` has yet to succeed.
 #[derive(Default)]
 pub(super) struct Unprepared(Mutex<HashMap<TaskArn, BTreeSet<usize>>>);
 
@@ -51,21 +52,21 @@ impl Features {
         let hooks = pending.iter().map(|&call| self.call(task, call).map(move |it| (call, it)));
         // Most hooks have nothing to do, and finish in the first batch.
         let mut batches = FuturesUnordered::from_iter(hooks).ready_chunks(pending.len().max(1));
-        let (mut errors, is_live) = (BTreeMap::new(), task.has_active_containers());
+        let (mut errors, is_resumed) = (BTreeMap::new(), task.has_active_containers());
         while let Some(batch) = batches.next().await {
             for (call, result) in batch {
                 pending.remove(&call);
                 errors.extend(result.err().map(|error| (call, error)));
             }
-            // A live task keeps running after a failure, and its next start must know of that.
-            if errors.is_empty() && !pending.is_empty() && !is_live {
+            // A resumed task keeps running after a failure, and its next start must know of that.
+            if errors.is_empty() && !pending.is_empty() && !is_resumed {
                 report(Preparing(pending.clone()));
             }
             if !errors.is_empty() && pending.iter().all(|call| call.container.is_some()) {
                 break;
             }
         }
-        if is_live {
+        if is_resumed {
             let failed = errors.keys().map(|call| call.feature).collect();
             self.unprepared.lock().insert(task.spec.arn.clone(), failed);
         }

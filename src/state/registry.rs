@@ -89,7 +89,7 @@ impl TaskRegistry {
 
     /// Includes the stopped tasks, which may be thousands. They are unpacked one at a time, so avoid collecting
     /// them.
-    pub fn all_tasks(&self) -> impl Iterator<Item = Arc<Task>> + Clone + Send + use<> {
+    pub fn all_tasks(&self) -> impl Iterator<Item = Arc<Task>> + Send + use<> {
         let registry = self.read();
         let tasks: Vec<_> = registry.tasks.values().cloned().collect();
         let packed: Vec<_> = registry.packed.values().cloned().collect();

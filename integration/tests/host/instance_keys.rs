@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ecsd_lab::sim::{Channel, IMDS, INSTANCE_STATUS, Keys, REGION, REGISTER};
+use ecsd_lab::sim::{Channel, DESCRIBE_INSTANCE, IMDS, INSTANCE_STATUS, Keys, REGION, REGISTER};
 use ecsd_lab::{Fault, Host, wait};
 
 use crate::support::*;
@@ -51,6 +51,15 @@ fn an_unreadable_identity_is_retried_with_a_new_token_and_new_keys() {
         assert_eq!(rejections(&host), 0, "old keys were kept after {fault:?} on {path}");
         assert_eq!(host.unit("NRestarts"), "0");
     }
+}
+
+#[test]
+fn the_denial_of_an_optional_call_does_not_renew_the_keys() {
+    let host = Host::builder().before_boot(|ecs| ecs.fail(DESCRIBE_INSTANCE, Fault::Deny)).start();
+    let tokens = host.ecs.received(TOKEN).len();
+    host.await_journal(&["lacks ecs:DescribeContainerInstances"]);
+    prove_agent_works(&host);
+    assert_eq!(host.ecs.received(TOKEN).len(), tokens);
 }
 
 #[test]

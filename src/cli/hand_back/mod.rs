@@ -149,8 +149,10 @@ impl HandBack {
     /// Starts the agent again if that fails, or if a task has arrived since the last look at the state.
     async fn stop_and_replace(&self, docker: &Docker, force: bool) -> Result<(), HandBackError> {
         let was_running = host::is_agent_running().await?;
-        host::stop_agent().await?;
-        let result = self.replace(docker, force).await;
+        let result = match host::stop_agent().await {
+            Ok(()) => self.replace(docker, force).await,
+            Err(error) => Err(error.into()),
+        };
         if was_running && !matches!(result, Ok(true)) {
             host::start_agent().await?;
         }

@@ -6,9 +6,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use super::{InstallError, print_progress};
-use crate::cli::config::sources_of_this_host;
+use crate::cli::config::of_this_host;
 use crate::daemon::InterimServer;
-use crate::domain::config::Config;
 use crate::domain::util::error_chain;
 
 /// An agent that is still waiting for Docker or IMDS by then serves the tasks from its saved state.
@@ -23,7 +22,7 @@ pub async fn serve_tasks_during(
     // Ctrl-C or a lost terminal must not end the process that the tasks are redirected to.
     let _ignored =
         [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::terminate()].map(signal);
-    let config = Config::read(&sources_of_this_host().await).0;
+    let config = of_this_host().await;
     let server = InterimServer::start(config).await.unwrap_or_else(|error| {
         print_progress(format_args!(
             "Tasks will get no credentials or metadata during the switch: {}",

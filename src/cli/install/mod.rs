@@ -24,7 +24,7 @@ pub use service::Start;
 
 #[derive(Debug, thiserror::Error)]
 pub enum InstallError {
-    #[error("only root can do this; try sudo")]
+    #[error("only root may do this; try again with sudo")]
     NotRoot,
     #[error(
         "{path} belongs to the package {package}; use the package manager, or remove that package first"

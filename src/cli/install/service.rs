@@ -109,8 +109,8 @@ async fn switch_agents(switch: Switch) -> Result<(), InstallError> {
         );
         return Ok(());
     }
-    // A start that was queued for upstream has not pulled in our socket. Any other needless restart
-    // would be passed on to the units that require this one.
+    // A start job that was queued for upstream's unit lacks ecs.socket, so it needs `restart`. Otherwise use `start`:
+    // a restart propagates to the units that require ecs.service.
     let job = if is_upgrade || before == State::Queued { "restart" } else { "start" };
     // The job may stay queued until user data has ended.
     systemctl(&[job, "--no-block", AGENT]).await?;

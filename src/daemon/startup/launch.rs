@@ -69,8 +69,13 @@ impl Startup<'_> {
         let unreachable = conditions.handle(Condition::SystemBusUnreachable);
         loops.spawn(probes::system_bus(docker.clone(), systemd.clone(), unreachable));
         let unresponsive = conditions.handle(Condition::DockerUnresponsive);
-        let is_local = is_systemd_managed(&config.host.docker);
-        loops.spawn(probes::docker(docker.clone(), is_local, unresponsive, conditions.subscribe()));
+        let checks_containerd = is_systemd_managed(&config.host.docker);
+        loops.spawn(probes::docker(
+            docker.clone(),
+            checks_containerd,
+            unresponsive,
+            conditions.subscribe(),
+        ));
 
         let expiring = conditions.handle(Condition::InstanceCredentialsExpiring);
         loops.spawn(probes::instance_credentials(clients.aws.clone(), expiring));

@@ -56,7 +56,7 @@ struct Clients {
 
 impl Startup<'_> {
     pub async fn run(mut self, settings: Settings, mut contents: Contents) -> Result<(), Fatal> {
-        let imds = settings.config.aws.imds_endpoint.as_deref().map(Imds::new).map(Arc::new);
+        let imds = Imds::from_config(&settings.config.aws);
         let (config, metadata) = self.resolve_config(settings, imds.as_deref(), &contents).await?;
         let attributes = watch::Sender::default();
         self.watch_settings(attributes.subscribe());

@@ -31,7 +31,7 @@ impl Startup<'_> {
         if let Some(imds) = imds.filter(|_| config.boot.wait_in_warm_pool && !is_in_service)
             && auto_scaling::until_in_service(imds, &self.starting).await
         {
-            // Tags may have moved while the instance was in the pool.
+            // A tag may point to a newer image after the time in the warm pool, so pull again.
             pulling.inspect(AbortHandle::abort);
             self.prepull(config, aws, scope).await;
         }

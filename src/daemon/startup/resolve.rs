@@ -104,6 +104,7 @@ impl Startup<'_> {
                 tracing::warn!(
                     "The cluster or the attributes have changed; registering as a new container instance"
                 );
+                self.starting.set(format!("Deregistering {}", saved.instance_arn));
                 if let Err(error) = ecs.deregister(&saved.cluster, &saved.instance_arn).await {
                     tracing::warn!(
                         "Cannot deregister {}, so it remains in the old cluster: {}",

@@ -49,7 +49,7 @@ pub fn repaired<T>(value: T, text: String, used: impl Display) -> Parsed<T> {
     })
 }
 
-/// An out-of-range value, replaced by the nearest valid one.
+/// An invalid value, replaced by a valid one that differs from what was meant.
 pub fn replaced<T>(value: T, text: String, used: impl Display) -> Parsed<T> {
     Ok(ParsedValue {
         value,

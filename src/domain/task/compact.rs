@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::{Container, Definition, Status, Task, TaskArn, TaskSpec};
 
-/// Introspection and cleanup read these labels, and no others.
+/// The labels that task metadata still shows for a stopped task.
 const ECS_LABELS: &str = "com.amazonaws.ecs.";
 
 /// A stopped task as one string of bytes, which takes a fifth of the memory. Unpacking takes microseconds.
 ///
-/// The bytes never leave the process, so their format may change freely.
+/// The bytes never leave the process, so their format may change freely. postcard is not self-describing,
+/// so no type inside `Task` may use `skip_serializing_if`, `flatten`, `untagged` or `serde_json::Value`.
 #[derive(Clone)]
 pub struct PackedTask {
     arn: TaskArn,
@@ -21,7 +22,7 @@ pub struct PackedTask {
 impl PackedTask {
     /// Like a restart, this drops the task's `scratch` fields.
     pub fn new(mut task: Task) -> Self {
-        assert_eq!(task.status, Status::Stopped);
+        assert!(!task.is_live());
         task.compact_if_stopped();
         let bytes = postcard::to_stdvec(&task).expect("every field has a known length");
         let ids: Vec<_> = task.containers.iter().filter_map(Container::docker_id).collect();
@@ -58,7 +59,8 @@ impl TaskSpec {
 impl Task {
     /// Whether the task has stopped, with nothing left to report to ECS or to inspect in Docker.
     pub fn is_settled(&self) -> bool {
-        self.reported == Status::Stopped
+        !self.is_live()
+            && self.reported == Status::Stopped
             && self.containers.iter().all(|container| container.reported == Status::Stopped)
             && self.containers_to_reinspect().is_empty()
     }

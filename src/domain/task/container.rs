@@ -42,7 +42,8 @@ pub struct Container {
     pub restart_asked_at: Option<Timestamp>,
     /// The limit at which the kernel last killed one of its processes.
     pub oom_limit: Option<MemoryLimit>,
-    /// That was the limit of all tasks' parent cgroup. `oom_limit` is then `Other`, which every release reads.
+    /// The kill was at the limit of all tasks' parent cgroup. This is not a `MemoryLimit` variant, which older releases
+    /// could not read.
     pub is_oom_limit_shared: bool,
     /// When the agent last learned of an OOM event in it.
     pub oom_at: Option<Timestamp>,

@@ -21,6 +21,7 @@ pub struct OomKill {
     pub program: Option<String>,
 }
 
+/// The names are stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum MemoryLimit {

@@ -39,6 +39,12 @@ pub struct Egress {
 }
 
 impl ServiceConnect {
+    /// The value of the proxy's `APPNET_LISTENER_PORT_MAPPING`.
+    pub fn chosen_ports_json(&self) -> String {
+        let chosen = self.listeners().filter(|it| it.is_chosen_by_agent);
+        serde_json::Value::from_iter(chosen.map(|it| (&it.name, it.port))).to_string()
+    }
+
     pub fn listeners(&self) -> impl Iterator<Item = &Listener> {
         let ingress = self.ingress.iter().map(|ingress| &ingress.listener);
         ingress.chain(self.egress.iter().map(|egress| &egress.listener))

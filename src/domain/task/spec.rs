@@ -45,6 +45,14 @@ pub struct ProxyConfiguration {
     pub properties: BTreeMap<String, String>,
 }
 
+impl ProxyConfiguration {
+    /// The comma-separated values of a property.
+    pub fn values(&self, name: &str) -> impl Iterator<Item = &str> {
+        let values = self.properties.get(name).into_iter().flat_map(|text| text.split(','));
+        values.map(str::trim).filter(|value| !value.is_empty())
+    }
+}
+
 /// A device that ECS has assigned to some of the task's containers.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Association {
@@ -68,6 +76,15 @@ pub enum ContainerKind {
 }
 
 impl ContainerKind {
+    /// Upstream's names for the container's type and its steady state.
+    pub fn upstream_names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Normal | Self::Proxy => ("NORMAL", "RUNNING"),
+            Self::NetworkPause => ("CNI_PAUSE", "RESOURCES_PROVISIONED"),
+            Self::NamespacePause => ("NAMESPACE_PAUSE", "RUNNING"),
+        }
+    }
+
     /// Pause containers are internal: they are never reported to ECS.
     pub fn is_internal(self) -> bool {
         matches!(self, Self::NetworkPause | Self::NamespacePause)
@@ -130,7 +147,7 @@ impl DockerOverlay {
         let config = self.host_config.child("LogConfig");
         let option = |name| config.child("Config").text(name).map(str::to_owned);
         Some(LogDestination {
-            driver: config.text("Type").filter(|driver| !driver.is_empty())?.to_owned(),
+            driver: config.text("Type")?.to_owned(),
             region: option("awslogs-region"),
             group: option("awslogs-group"),
             stream: option("awslogs-stream"),

@@ -125,7 +125,7 @@ impl TaskSpec {
             Some(Err(problem)) => {
                 return Err(ValidationError::GpuShare { container, problem: problem.clone() });
             }
-            // Its limits would apply only to the first.
+            // MPS limits would apply only to the first GPU.
             Some(Ok(_)) if spec.features.gpus.len() != 1 => {
                 let problem = "it must be assigned exactly one GPU".into();
                 return Err(ValidationError::GpuShare { container, problem });

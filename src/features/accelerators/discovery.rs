@@ -99,7 +99,7 @@ pub async fn details(ids: &[String]) -> GpuDetails {
             .collect(),
         has_vgpu: description.as_deref().is_ok_and(describes_vgpu),
     };
-    // The description needs every GPU to answer, so a figure that is missing now stays missing.
+    // `--query` succeeds only if every GPU answers, so a retry would not supply a missing figure.
     if description.is_ok() {
         DETAILS_CACHE.write(&details);
     }

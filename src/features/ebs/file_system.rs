@@ -20,7 +20,7 @@ use crate::platform::systemd::{Manager, ScopeError};
 const COMMAND_TIMEOUT: Duration = Duration::from_mins(5);
 /// The exit code of `blkid` when it finds nothing, but also when it cannot read the device.
 const NOTHING_FOUND: i32 = 2;
-/// Off, so that Amazon Linux 2 can mount a snapshot. Oldest first.
+/// `mkfs.xfs` options that disable newer features, so that Amazon Linux 2 can mount a snapshot. Oldest first.
 const XFS_FEATURES: [[&str; 2]; 4] =
     [["-m", "reflink=0"], ["-m", "inobtcount=0"], ["-m", "bigtime=0"], ["-i", "nrext64=0"]];
 

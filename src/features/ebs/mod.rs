@@ -16,7 +16,8 @@ use tokio::time::timeout;
 
 use self::device::Device;
 use super::files::{self, FileError, off_thread};
-use super::mounts::{self, Locks};
+use super::locks::Locks;
+use super::mounts;
 use super::{Capability, Feature, FeatureError, TaskFailure};
 use crate::domain::task::{ContainerRequest, EbsVolume, RequiredCapability, Task, VolumeSource};
 use crate::platform::systemd::Manager;
@@ -44,9 +45,9 @@ pub struct VolumeUse {
 pub struct Ebs {
     systemd: Manager,
     registry: TaskRegistry,
-    locks: Locks,
+    locks: Locks<PathBuf>,
     /// Held during a `statvfs`, so that calls do not pile up on a stalled volume.
-    measuring: Locks,
+    measuring: Locks<PathBuf>,
 }
 
 impl Ebs {
@@ -95,7 +96,7 @@ impl Ebs {
         if !mounts::has_mount(&target).await? {
             files::make_directory(&target).await?;
         }
-        let _mounting = self.locks.hold(&target).await;
+        let _mounting = self.locks.hold(target.clone()).await;
         if mounts::has_mount(&target).await? {
             return Ok(false);
         }
@@ -107,7 +108,7 @@ impl Ebs {
     #[expect(clippy::disallowed_methods, reason = "on the blocking pool")]
     async fn measure(&self, name: &str, volume: &EbsVolume) -> Option<VolumeUse> {
         let root = mount_point(volume).ok()?;
-        let measuring = self.measuring.hold(&root).await;
+        let measuring = self.measuring.hold(root.clone()).await;
         let read = move |root: &Path| {
             let _measuring = measuring;
             mounts::is_mounted(root).ok()?.then(|| rustix::fs::statvfs(root).ok())?
@@ -123,7 +124,7 @@ impl Ebs {
 
     pub async fn unmount(&self, volume: &EbsVolume) -> Result<(), FeatureError> {
         let Ok(target) = mount_point(volume) else { return Ok(()) };
-        let _unmounting = self.locks.hold(&target).await;
+        let _unmounting = self.locks.hold(target.clone()).await;
         let flushed = if mounts::has_mount(&target).await? {
             file_system::flush(&target).await
         } else {

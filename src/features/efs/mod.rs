@@ -17,14 +17,15 @@ use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
 use tokio::sync::oneshot;
 
-use super::mounts::{self, Locks};
+use super::locks::Locks;
+use super::mounts;
 use super::{
     Capability, Feature, FeatureContext, FeatureError, TaskFailure, enabled, files, is_bus_outage,
     warn,
 };
 use crate::domain::task::{
     ContainerRequest, DockerVolume, EfsVolume, FileService, RequiredCapability, S3_FILES, Status,
-    Task, VolumeSource, is_plain_name,
+    Task, TaskSpec, VolumeSource, is_plain_name,
 };
 use crate::domain::util::error_chain;
 use crate::platform::aws;
@@ -74,7 +75,7 @@ pub struct Efs {
     systemd: Manager,
     registry: TaskRegistry,
     /// With the error of the mount that has just failed, for the containers that were waiting for it.
-    locks: Locks<Option<String>>,
+    locks: Locks<PathBuf, Option<String>>,
 }
 
 impl Efs {
@@ -127,7 +128,7 @@ impl Efs {
         index: usize,
         volume: &EfsVolume,
     ) -> Result<(), FeatureError> {
-        let mut last_error = self.locks.hold(&mount_point(volume)).await;
+        let mut last_error = self.locks.hold(mount_point(volume)).await;
         if let Some(error) = last_error.clone().filter(|_| !task.spec.has_own_dependencies(index)) {
             return Err(error.into());
         }
@@ -187,6 +188,14 @@ impl Efs {
         }
         Ok(try_join_all(mounts).await.map(drop)?)
     }
+}
+
+/// An earlier container could replace the volume's root directory through another volume of the same file system.
+fn may_mount_early(spec: &TaskSpec, index: usize, volume: &EfsVolume) -> bool {
+    let is_reachable = |(_, other): &(&str, &EfsVolume)| {
+        other.file_system == volume.file_system && other.docker_name != volume.docker_name
+    };
+    !spec.has_own_dependencies(index) || !efs(&spec.volumes).iter().any(is_reachable)
 }
 
 fn mount_type(service: FileService) -> &'static str {
@@ -293,14 +302,17 @@ impl Feature for Efs {
         Ok(())
     }
 
-    /// Each container repeats a mount that has failed here, and reports the error.
+    /// Errors are not reported here. A container that is waiting for the mount gets its error, and any other
+    /// tries again.
     async fn while_task_starts(&self, task: &Task) {
         let mut mounts = BTreeMap::new();
         for index in
             task.spec.known_to_ecs().filter(|&it| task.containers[it].status < Status::Created)
         {
             for (name, volume) in efs(task.spec.volumes_of(index)) {
-                mounts.entry(name).or_insert_with(|| self.mount(task, index, volume));
+                if may_mount_early(&task.spec, index, volume) {
+                    mounts.entry(name).or_insert_with(|| self.mount(task, index, volume));
+                }
             }
         }
         join_all(mounts.into_values()).await;

@@ -10,14 +10,13 @@ mod owners;
 mod request;
 mod shaping;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Notify, OwnedMutexGuard};
 use tokio::time::{sleep, timeout};
 
 use self::endpoints::{Operation, Parser};
@@ -25,6 +24,7 @@ use self::error::FaultError;
 use self::owners::Owners;
 use self::request::RequestError;
 use self::shaping::{ShapedLink, Shaping, ShapingKind};
+use super::locks::Locks;
 use super::pause::{self, PauseError};
 use super::routes::{FeatureRoute, RouteLimit, RouteRequest};
 use super::{Capability, Feature, FeatureContext, FeatureError};
@@ -52,7 +52,7 @@ pub struct FaultInjection {
     /// Why this host cannot delay or drop packets.
     netem_error: Option<String>,
     /// A network's lock is held while its faults are read or changed. `None` is the host's.
-    locks: std::sync::Mutex<HashMap<Option<TaskArn>, Weak<Mutex<()>>>>,
+    locks: Locks<Option<TaskArn>>,
     owners: Owners,
     removal_has_failed: Notify,
 }
@@ -99,7 +99,7 @@ impl FaultInjection {
         }
         let network = &self.network_of(task).await?;
         let namespace = &network.namespace;
-        let lock = timeout(LOCK_TIMEOUT, self.lock_of(Some(task)).lock_owned());
+        let lock = timeout(LOCK_TIMEOUT, self.lock(Some(task)));
         let _guard = lock.await.map_err(|_| FaultError::Busy)?;
         // Checked under the lock, as nothing would remove a fault that starts after the stop hook.
         let is_start =
@@ -152,13 +152,9 @@ impl FaultInjection {
         Ok(if is_start { state(true) } else { "stopped" })
     }
 
-    fn lock_of(&self, task: Option<&Task>) -> Arc<Mutex<()>> {
+    async fn lock(&self, task: Option<&Task>) -> OwnedMutexGuard<()> {
         let key = task.filter(|task| !is_on_host(task)).map(|task| task.spec.arn.clone());
-        let mut locks = self.locks.lock().expect("panics abort");
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(key, Arc::downgrade(&lock));
-        lock
+        self.locks.hold(key).await
     }
 
     async fn network_of(&self, task: &Task) -> Result<Network, FaultError> {
@@ -224,7 +220,7 @@ impl FaultInjection {
 
     /// Removes the faults that no running task has started, counting `stopping` as stopped.
     async fn remove_host_faults(&self, stopping: Option<&TaskArn>) -> Result<(), FaultError> {
-        let _guard = self.lock_of(None).lock_owned().await;
+        let _guard = self.lock(None).await;
         let mut running = self.registry.live_tasks();
         running.retain(|task| {
             task.spec.has_fault_injection()
@@ -287,7 +283,7 @@ impl Feature for FaultInjection {
         endpoints::all().into_iter().map(route).collect()
     }
 
-    /// A fault may have cut the host off, and no container is left to end it.
+    /// Retries a failed removal, since a leftover fault can cut the host off the network.
     async fn run(&self) {
         loop {
             self.removal_has_failed.notified().await;
@@ -312,7 +308,7 @@ impl Feature for FaultInjection {
         match self.network_of(task).await {
             Err(FaultError::NetworkMode(_) | FaultError::Pause(PauseError::NotRunning)) => Ok(()),
             network => {
-                let _guard = self.lock_of(Some(task)).lock_owned().await;
+                let _guard = self.lock(Some(task)).await;
                 Ok(self.remove_faults(&network?, |_| true).await?)
             }
         }

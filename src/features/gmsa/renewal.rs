@@ -40,7 +40,8 @@ impl Gmsa {
         for user in users {
             if let Err(error) = self.fetcher.renew(&user).await {
                 warn(arn, "Cannot renew its Kerberos tickets", &error);
-                // A refusal waits for the next keys. Repeating a wrong password could lock the user out.
+                // After a refusal, retry only when ECS sends new credentials: repeating a wrong password could lock
+                // the user out.
                 is_done &= !error.is_outage();
             }
         }

@@ -85,10 +85,7 @@ impl ServiceConnect {
         request.set_variable("ENVOY_ENABLE_IAM_AUTH_FOR_XDS", "0");
         request.set_variable("ECS_CONTAINER_INSTANCE_ARN", &identity.instance_arn);
 
-        let chosen = config.listeners().filter(|listener| listener.is_chosen_by_agent);
-        let ports: BTreeMap<_, _> =
-            chosen.map(|listener| (&listener.name, listener.port)).collect();
-        request.set_variable("APPNET_LISTENER_PORT_MAPPING", &json!(ports).to_string());
+        request.set_variable("APPNET_LISTENER_PORT_MAPPING", &config.chosen_ports_json());
 
         let mut addresses = BTreeMap::new();
         for spec in task.spec.containers.iter().filter(|spec| !spec.kind.is_internal()) {

@@ -99,7 +99,7 @@ impl Aws {
         }
     }
 
-    /// Converts the result of an SDK call. Every call goes through here.
+    /// Converts the result of an SDK call, and invalidates the instance's credentials if AWS rejected them.
     pub(super) async fn checked<T, E>(
         &self,
         service: &'static str,

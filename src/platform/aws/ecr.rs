@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::access::Destination;
+use super::access::{Destination, check_region};
 use super::{Aws, AwsError, Signer};
 use crate::domain::task::EcrRegistry;
 use crate::domain::util::Login;
@@ -14,6 +14,7 @@ impl Aws {
         signer: &Signer,
         registry: &EcrRegistry,
     ) -> Result<(Login, Option<SystemTime>), AwsError> {
+        check_region(&registry.region)?;
         let from_ecs = registry.endpoint.as_ref().map(|endpoint| match endpoint.contains("://") {
             true => endpoint.clone(),
             false => format!("https://{endpoint}"),

@@ -1,6 +1,6 @@
 //! The instance metadata service, version 2.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aws_config::imds;
@@ -12,6 +12,7 @@ use http::Request;
 use tokio::time::timeout;
 
 use super::{Dialer, Http};
+use crate::domain::config;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -23,6 +24,13 @@ pub enum ImdsError {
     Status { path: String, status: u16 },
     #[error("the instance metadata service has no usable {0}")]
     Unusable(String),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum HostAddress {
+    PrivateIpv4,
+    PublicIpv4,
+    Ipv6,
 }
 
 pub struct Imds {
@@ -40,6 +48,20 @@ impl Imds {
         }
     }
 
+    /// `None` if instance metadata is disabled.
+    pub fn from_config(config: &config::Aws) -> Option<Arc<Self>> {
+        config.imds_endpoint.as_deref().map(Self::new).map(Arc::new)
+    }
+
+    pub async fn address(&self, kind: HostAddress) -> Result<Option<String>, ImdsError> {
+        let path = match kind {
+            HostAddress::PrivateIpv4 => "meta-data/local-ipv4",
+            HostAddress::PublicIpv4 => "meta-data/public-ipv4",
+            HostAddress::Ipv6 => "meta-data/ipv6",
+        };
+        self.optional(path).await
+    }
+
     /// A value under `/latest/` that every instance has.
     pub async fn get(&self, path: &str) -> Result<String, ImdsError> {
         self.optional(path).await?.ok_or_else(|| ImdsError::Unusable(path.to_owned()))
@@ -50,7 +72,7 @@ impl Imds {
             Ok(text) => return Ok(Some(text.into())),
             Err(imds::client::error::ImdsError::ErrorResponse(reply)) => {
                 match reply.response().status().as_u16() {
-                    // A proxy in front of IMDS may forbid single paths, such as user data.
+                    // A proxy in front of IMDS may forbid single paths.
                     403 | 404 => return Ok(None),
                     status => ImdsError::Status { path: path.to_owned(), status },
                 }

@@ -28,7 +28,7 @@ use client::Http;
 use credentials::InstanceCredentials;
 pub use ecs::{Ecs, Endpoints, Instance, Protection, ProtectionChange, Registration};
 pub use error::AwsError;
-pub use imds::{Imds, ImdsError};
+pub use imds::{HostAddress, Imds, ImdsError};
 use network::Dialer;
 pub use probe::ProbeError;
 pub use s3::S3Object;

@@ -1,6 +1,6 @@
 //! Secrets Manager.
 
-use super::access::Destination;
+use super::access::{Destination, check_region};
 use super::{Aws, AwsError, Signer};
 use crate::domain::util::Secret;
 
@@ -19,6 +19,7 @@ impl Aws {
         region: &str,
         version: &SecretVersion,
     ) -> Result<Option<Secret>, AwsError> {
+        check_region(region)?;
         let to = Destination { region, endpoint: self.config.endpoints.secrets_manager.as_deref() };
         let call = aws_sdk_secretsmanager::Client::new(&self.sdk(to, signer))
             .get_secret_value()

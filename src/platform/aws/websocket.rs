@@ -32,7 +32,7 @@ pub enum ConnectError {
     #[error("cannot sign the request")]
     Signing(#[source] BoxError),
     #[error("cannot connect")]
-    Dialer(#[from] io::Error),
+    Connect(#[from] io::Error),
     #[error("refused with {status}: {body}")]
     Refused { status: u16, body: String },
     #[error("the handshake failed")]

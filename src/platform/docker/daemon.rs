@@ -115,7 +115,7 @@ impl Docker {
     pub async fn setup(&self) -> Result<Setup, DockerError> {
         let info =
             self.call(SHORT_TIMEOUT, |api| async move { convert_reply::<Info>(api.info().await) });
-        let (info, more_drivers) = tokio::try_join!(info, self.unused_volume_drivers())?;
+        let (info, more_drivers) = tokio::try_join!(info, self.volume_plugins())?;
         let image_store =
             OptionFuture::from(info.keeps_images_in_system_containerd().then(containerd_root));
         Ok(Setup {

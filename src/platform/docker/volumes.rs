@@ -75,7 +75,7 @@ impl Docker {
     }
 
     /// The volume plugins. `docker info` lists a plugin only after it has been used.
-    pub(super) async fn unused_volume_drivers(&self) -> Result<Vec<String>, DockerError> {
+    pub(super) async fn volume_plugins(&self) -> Result<Vec<String>, DockerError> {
         let plugins: Option<Vec<Plugin>> = self
             .call(SHORT_TIMEOUT, |api| async move { convert_reply(api.list_plugins(None).await) })
             .await?;

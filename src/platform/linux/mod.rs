@@ -10,3 +10,4 @@ pub mod machine;
 pub mod oom_counter;
 pub mod processes;
 pub mod run_files;
+pub mod run_socket;

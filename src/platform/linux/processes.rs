@@ -1,6 +1,6 @@
 //! Reads processes from `/proc`, to find out which is waiting for which.
 //!
-//! Reading another process's command line can block, so the agent calls all but [`uptime`] on the blocking pool.
+//! Reading another process's command line can block, so the agent lists processes on the blocking pool.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

@@ -5,14 +5,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::{UnixListener, UnixStream};
 
 use crate::platform::linux::files::{ROOT_ONLY, replace_file};
 use crate::platform::timer::next_tick;
@@ -118,63 +117,6 @@ fn write_file(path: &Path, content: &[u8]) -> io::Result<()> {
     let written = make_directory(path.parent().unwrap_or(path))
         .and_then(|()| replace_file(path, content, ROOT_ONLY));
     written.inspect_err(|error| tracing::warn!("Cannot write {}: {error}", path.display()))
-}
-
-/// A socket under `/run`. It replaces any that an earlier process left, and is recreated if it is deleted.
-pub struct RunSocket {
-    path: PathBuf,
-    mode: u32,
-    listener: Option<UnixListener>,
-}
-
-impl RunSocket {
-    pub fn for_root(path: PathBuf) -> Self {
-        Self::new(path, ROOT_ONLY)
-    }
-
-    pub fn for_all_users(path: PathBuf) -> Self {
-        Self::new(path, 0o666)
-    }
-
-    fn new(path: PathBuf, mode: u32) -> Self {
-        let mut socket = Self { path, mode, listener: None };
-        socket.bind();
-        socket
-    }
-
-    pub async fn accept(&mut self) -> UnixStream {
-        loop {
-            let Some(listener) = &self.listener else {
-                tokio::time::sleep(CHECK_INTERVAL).await;
-                self.bind();
-                continue;
-            };
-            match tokio::time::timeout_at(next_tick(CHECK_INTERVAL).deadline(), listener.accept())
-                .await
-            {
-                Ok(Ok((caller, _))) => return caller,
-                Ok(Err(error)) => {
-                    tracing::warn!("Cannot accept on {}: {error}", self.path.display());
-                    tokio::time::sleep(CHECK_INTERVAL / 4).await;
-                }
-                Err(_) if !self.path.exists() => self.bind(),
-                Err(_) => {}
-            }
-        }
-    }
-
-    fn bind(&mut self) {
-        let listen = || {
-            make_run_directory()?;
-            let _ = fs::remove_file(&self.path);
-            let listener = UnixListener::bind(&self.path)?;
-            fs::set_permissions(&self.path, fs::Permissions::from_mode(self.mode))
-                .map(|()| listener)
-        };
-        let warn =
-            |error: &io::Error| tracing::warn!("Cannot listen on {}: {error}", self.path.display());
-        self.listener = listen().inspect_err(warn).ok();
-    }
 }
 
 pub fn make_run_directory() -> io::Result<()> {

@@ -36,7 +36,7 @@ pub static SUPPRESSED_LINES: AtomicU64 = AtomicU64::new(0);
 
 const RATE_LIMIT_PERIOD: Duration = Duration::from_mins(1);
 /// The target for entries that are logged whatever the configured level.
-const FATAL_TARGET: &str = concat!(env!("CARGO_CRATE_NAME"), "::last_words");
+const FATAL_TARGET: &str = concat!(env!("CARGO_CRATE_NAME"), "::fatal");
 
 #[derive(Clone)]
 pub struct Log(Arc<Sinks>);

@@ -18,7 +18,7 @@ use crate::health::{Conditions, HealthReceiver, HostOptions, InstanceStatusHandl
 use crate::platform::aws::Ecs;
 use crate::platform::docker::Docker;
 use crate::platform::linux::blocking;
-use crate::platform::linux::run_files::RunSocket;
+use crate::platform::linux::run_socket::RunSocket;
 use crate::platform::logging::id;
 use crate::state::store::Store;
 use crate::state::{CredentialStore, EngineCommand, TaskRegistry};

@@ -84,7 +84,7 @@ impl Registrar {
         let reply = loop {
             match self.attempt(&mut request).await {
                 Ok(reply) => break reply,
-                // ECS limits the number of attributes, and the host must not be lost for these.
+                // ECS limits the number of attributes. Registering matters more than those for ecsd's labels.
                 Err(AttemptError::Ecs(error))
                     if may_be_about_attributes(&error)
                         && request.attributes.keys().any(|it| Capability::is_for_label(it)) =>

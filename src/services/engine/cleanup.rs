@@ -14,7 +14,7 @@ use crate::features::FeatureError;
 const REPORT_TIMEOUT: Duration = Duration::from_hours(72);
 
 /// The jitter is derived from the ARN, so every driver of a task computes the same delay.
-pub fn wait_for(arn: &TaskArn, config: &config::Tasks) -> Duration {
+pub fn delay(arn: &TaskArn, config: &config::Tasks) -> Duration {
     let fraction = fastrand::Rng::with_seed(arn.uuid_for("cleanup").as_u64_pair().1).f64();
     config.cleanup_wait.saturating_add(config.cleanup_jitter.mul_f64(fraction))
 }

@@ -108,7 +108,7 @@ impl Driver {
             definition,
             confirmations: Vec::new(),
             released_resources_at: None,
-            cleanup_wait: cleanup::wait_for(&task.spec.arn, &context.config),
+            cleanup_wait: cleanup::delay(&task.spec.arn, &context.config),
             context,
             task,
         }
@@ -160,7 +160,7 @@ impl Driver {
             TaskMessage::AdmissionResult(AdmissionResult::Admitted) => {
                 (self.task.admitted, self.task.scratch.waiting_for) = (true, None)
             }
-            TaskMessage::AdmissionResult(AdmissionResult::Waiting(what)) => self.wait_for(what),
+            TaskMessage::AdmissionResult(AdmissionResult::Waiting(what)) => self.record_wait(what),
             TaskMessage::AdmissionResult(AdmissionResult::Refused(why)) => self.task.fail(
                 StopCode::InsufficientResources,
                 format!("InsufficientResourcesError: {why}"),
@@ -299,7 +299,7 @@ impl Driver {
             return false;
         }
         if !self.context.tasks_allowed.is_set() {
-            self.wait_for("user data to finish".into());
+            self.record_wait("user data to finish".into());
         } else {
             self.task.scratch.waiting_for =
                 Some("its volumes, secrets and other resources to be prepared".into());
@@ -333,7 +333,7 @@ impl Driver {
         }
     }
 
-    fn wait_for(&mut self, what: String) {
+    fn record_wait(&mut self, what: String) {
         self.task.add_event(format!("Waiting for {what}"));
         self.task.scratch.waiting_for = Some(what);
     }
@@ -432,7 +432,7 @@ impl Driver {
     fn clean_up_if_due(&mut self, now: Timestamp) -> Option<Timestamp> {
         let is_disk_low = self.context.health.has(Condition::DiskLow);
         let wait = if is_disk_low { Duration::ZERO } else { self.cleanup_wait };
-        let due = self.task.stopped_at?.checked_add(wait).ok()?;
+        let due = self.task.stopped_at.filter(|_| !self.task.is_live())?.checked_add(wait).ok()?;
         if now >= due && self.work.is_empty() && !matches!(self.state, DriverState::CleaningUp) {
             self.state = DriverState::CleaningUp;
             self.spawn(|context, task| async move {

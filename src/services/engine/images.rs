@@ -61,7 +61,7 @@ pub async fn resolve(
         && let Some(fallback) = context.docker.image(image).await.map_err(failure)?
         && !has_digest(&fallback, digest)
     {
-        return Ok(Outcome::ResolvedAhead { digest: digest.clone() });
+        return Ok(Outcome::ResolvedWithFallback { digest: digest.clone() });
     }
     Ok(Outcome::Resolved { digest, needs_pull: cached.is_none() })
 }

@@ -144,7 +144,8 @@ async fn succeeded_after_timeout(
         })
 }
 
-/// A hook may be writing to a disk that is frozen, and a stop must not wait for that.
+/// A hook may be writing to a disk that is frozen, and a stop must not wait for that. `Features` cancels its
+/// hooks itself, except in the simulation, where it has no registry.
 async fn unless_stopped_while_stalled<T>(
     context: &Context,
     task: &Task,

@@ -134,7 +134,7 @@ impl Engine {
     /// Takes the saved tasks and resumes them. If records were lost, it adds
     /// the tasks that can be recovered from Docker.
     pub async fn start(parts: EngineParts, capacity: Capacity, saved: &mut Contents) -> Self {
-        // Thousands of drivers at once would take memory that the allocator never returns.
+        // Loading may have unpacked settled tasks. Pack them again, so that they get no driver.
         take(&mut saved.tasks).into_iter().for_each(|task| saved.add_task(task));
         let (recover, settled) = (saved.needs_recovery, take(&mut saved.settled));
         let (docker_monitor, docker_events) = DockerMonitor::watch(&parts);
@@ -181,7 +181,7 @@ impl Engine {
             let (task, context) = (packed.unpack(), &engine.context);
             context.credential_store.expect(&task);
             context.registry.publish_packed(&packed);
-            let wait = cleanup::wait_for(packed.arn(), &context.config);
+            let wait = cleanup::delay(packed.arn(), &context.config);
             engine
                 .idle
                 .insert(packed.arn().clone(), deadline(task.stopped_at.unwrap_or_default(), wait));

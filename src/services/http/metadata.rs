@@ -10,7 +10,7 @@ use super::networks::{self, NetworkView};
 use super::views::{self, Version};
 use crate::domain::identity::Identity;
 use crate::domain::task::{
-    Container, ContainerKind, ContainerPhase, ContainerSpec, HealthStatus, Status, Task, labels,
+    Container, ContainerPhase, ContainerSpec, HealthStatus, Status, Task, labels,
 };
 
 #[derive(Serialize)]
@@ -173,9 +173,7 @@ impl<'a> ContainerView<'a> {
     pub fn of(task: &'a Task, index: usize, version: Version) -> Self {
         let (spec, container) = (&task.spec.containers[index], &task.containers[index]);
         let seen = container.observed.as_ref();
-        // The container's steady state.
-        let steady =
-            if task.spec.holds_a_network(index) { "RESOURCES_PROVISIONED" } else { "RUNNING" };
+        let (kind, steady) = spec.kind.upstream_names();
         let will_never_start = container.started_at.is_none()
             && (container.failure.is_some() || container.status == Status::Stopped);
         let has_network = seen.is_some() && (task.spec.eni.is_some() || !will_never_start);
@@ -219,11 +217,7 @@ impl<'a> ContainerView<'a> {
                 Some(ContainerPhase::Exited { finished_at, .. }) => Some(finished_at),
                 _ => seen.and_then(|seen| seen.previous_exit_at),
             },
-            r#type: match spec.kind {
-                ContainerKind::Normal | ContainerKind::Proxy => "NORMAL",
-                ContainerKind::NetworkPause => "CNI_PAUSE",
-                ContainerKind::NamespacePause => "NAMESPACE_PAUSE",
-            },
+            r#type: kind,
             networks: if has_network { networks::of(task, index, version) } else { Vec::new() },
             health: spec.has_health_check.then(|| health(container)),
             volumes: views::volumes(container),

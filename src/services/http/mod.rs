@@ -1,5 +1,6 @@
 //! The local servers. They read snapshots, and never wait for the engine, Docker or the disk.
-//! Only tags and task protection wait, for ECS, and stats for the kernel.
+//! The exceptions are tags and task protection (ECS), stats and EFS mount credentials (the kernel), and fault injection
+//! (Docker, tc and iptables).
 
 mod audit;
 mod buckets;

@@ -57,7 +57,7 @@ impl TaskServer {
         let task = route.owner().or(caller.task.as_ref());
         self.throttled_requests.inc();
         self.audit.record_throttled(request, caller.address, task);
-        // That limit is part of the route's protocol, and no setting changes it.
+        // `OnceInFiveSeconds` is part of the route's protocol, so the warning about the setting does not apply.
         if !matches!(route, Route::Feature(it, Some(_)) if it.route.limit == RouteLimit::OnceInFiveSeconds)
         {
             self.warnings.about(
@@ -112,7 +112,7 @@ fn call_feature(
     if !route.methods.contains(&method) {
         return reply::text(StatusCode::METHOD_NOT_ALLOWED, "").into();
     }
-    // A request with an unknown id does not count against that limit.
+    // Unknown ids bypass `OnceInFiveSeconds`, so they may not send a large body.
     let is_rare = route.limit == RouteLimit::OnceInFiveSeconds && container.is_some();
     let answer = Answer::later(async move |body| {
         let (status, body) = route.handle(RouteRequest { method, container, rest, body }).await;

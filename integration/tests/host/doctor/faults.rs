@@ -264,6 +264,9 @@ fn firewall(host: &Host) {
     await_failure(host, "firewall", "1 of the IPv4 rules", "iptables-restore");
     host.sh("rm /usr/local/bin/iptables-restore; mv /usr/sbin/ip6tables-save /root");
     await_failure(host, "firewall", "ip6tables-save", "Install the iptables package");
+    let accept_ra = "/proc/sys/net/ipv6/conf/docker0/accept_ra";
+    host.sh(&format!("echo 1 >{accept_ra}"));
+    host.await_sh(&format!("grep -x 0 {accept_ra}"));
     host.sh("mv /root/ip6tables-save /usr/sbin");
 }
 

@@ -122,3 +122,22 @@ fn a_secret_that_fails_after_another_container_has_started_stops_the_task_with_i
     assert_starts_with(&view.reason, "Fetching secret data from SSM Parameter Store");
     assert_eq!((view["sidecar"].exit_code, &view["app"].runtime_id), (Some(0), &None));
 }
+
+#[test]
+fn a_region_that_is_not_one_stops_the_task_before_any_call() {
+    let host = Host::builder().start();
+    let arn = host.ecs.put_secret(REGION, "key", "value").arn;
+    let in_region = |provider: &str| {
+        let mut secret = secret("A", &arn);
+        (secret["provider"], secret["region"]) = (provider.into(), "a.b".into());
+        Container::idle("app").add("secrets", secret)
+    };
+    let ecr = json!({"type": "ecr", "ecrAuthData": {"region": "a.b", "registryId": "1"}});
+    let from_ecr = Container::idle("app").image("absent:1").set("registryAuthentication", ecr);
+    for app in [in_region("ssm"), in_region("asm"), from_ecr] {
+        let view = host.ecs.run_to_end(&with_execution_role("web").container(app));
+        let reasons = format!("{} {}", view.reason, view["app"].reason);
+        assert_contains(&reasons, r#""a.b" is not a region"#);
+    }
+    assert!(host.ecs.received(GET_SECRET).is_empty());
+}

@@ -103,3 +103,15 @@ fn no_request_fails_during_the_switch_even_without_ecs() {
     assert_no_redirect_is_left(&host);
     assert_eq!(host.sh("ls /var/lib/ecs/data | grep -c -e upstream -e damaged || true"), "0");
 }
+
+#[test]
+fn the_redirect_is_removed_even_if_iptables_save_omits_its_table() {
+    let (host, task, role) = under_upstream();
+    // What iptables-nft prints for a table with a rule that only `nft` can express.
+    let script = "#!/bin/sh\n/usr/sbin/iptables-save -t filter\necho \"# Table \\`nat' is incompatible, use 'nft' tool.\"\n";
+    host.write("/usr/local/sbin/iptables-save", script);
+    host.sh("chmod +x /usr/local/sbin/iptables-save; /root/ecsd install");
+    host.sh("rm /usr/local/sbin/iptables-save");
+    assert_no_redirect_is_left(&host);
+    assert_eq!(own_credentials(&host, &task), served(&role));
+}

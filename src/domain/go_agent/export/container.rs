@@ -8,18 +8,11 @@ use crate::domain::task::{
     Container, ContainerKind, ContainerSpec, GpuShare, Port, PortMapping, Status, Task,
 };
 
-/// The status of a pause container whose network is set up. At RUNNING, that would be done again.
-const PROVISIONED: &str = "RESOURCES_PROVISIONED";
-
 pub fn record(export: &Export, task: &Task, index: usize, statuses: Statuses) -> Value {
     let (spec, container) = (&task.spec.containers[index], &task.containers[index]);
-    let (kind, steady) = match spec.kind {
-        ContainerKind::Normal | ContainerKind::Proxy => ("NORMAL", "RUNNING"),
-        ContainerKind::NetworkPause => ("CNI_PAUSE", PROVISIONED),
-        ContainerKind::NamespacePause => ("NAMESPACE_PAUSE", "RUNNING"),
-    };
-    let is_steady =
-        container.status == Status::Running && (container.is_provisioned || steady != PROVISIONED);
+    let (kind, steady) = spec.kind.upstream_names();
+    let is_steady = container.status == Status::Running
+        && (container.is_provisioned || !task.spec.holds_a_network(index));
     let must_stop = statuses.is_stopping || container.failure.is_some();
     let reported = if statuses.is_reported { container.reported } else { Status::None };
     let is_own = |name: &str| {

@@ -35,9 +35,7 @@ pub fn add_to(record: &mut Value, task: &Task, host: &HostFacts) {
 fn app_mesh(proxy: &ProxyConfiguration) -> Value {
     let field = |(name, value): (&String, &String)| {
         let value = match name.as_str() {
-            "AppPorts" | "EgressIgnoredIPs" | "EgressIgnoredPorts" => {
-                value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect()
-            }
+            "AppPorts" | "EgressIgnoredIPs" | "EgressIgnoredPorts" => proxy.values(name).collect(),
             "IgnoredUID" | "IgnoredGID" | "ProxyIngressPort" | "ProxyEgressPort" => {
                 json!(value.trim())
             }
@@ -129,6 +127,5 @@ fn service_connect(task: &Task, config: &ServiceConnect) -> Value {
 /// As JSON text, if the container is a Service Connect proxy.
 pub fn chosen_listener_ports(spec: &TaskSpec, index: usize) -> Option<String> {
     let config = spec.service_connect.as_ref().filter(|config| config.proxy == index)?;
-    let chosen = config.listeners().filter(|it| it.is_chosen_by_agent);
-    Some(Value::from_iter(chosen.map(|it| (&it.name, it.port))).to_string())
+    Some(config.chosen_ports_json())
 }

@@ -15,16 +15,19 @@ use crate::domain::util::unquoted;
 pub fn task(wire: wire::Task) -> Result<TaskSpec, DefinitionError> {
     let mut spec = empty_task(TaskArn::parse(&wire.arn)?, &wire);
     spec.volumes = volumes::convert(&wire, &spec);
-    for capability in required_capabilities(&wire, &spec) {
-        spec.required_capabilities
-            .extend((!spec.required_capabilities.contains(&capability)).then_some(capability));
-    }
     let parse = |container| {
         overlay(container).map(|docker| (features::of(container, &docker, &wire), docker))
     };
-    let parsed: Vec<_> = wire.containers.iter().map(parse).collect();
-    for (container, parsed) in wire.containers.into_iter().zip(parsed) {
-        let (features, docker) = parsed?;
+    let parsed: Vec<_> = wire.containers.iter().map(parse).collect::<Result<_, _>>()?;
+    let containers = wire.containers.iter().zip(&parsed);
+    let of_containers =
+        containers.flat_map(|(it, (own, _))| features::required_capabilities(it, own));
+    for capability in required_capabilities(&wire, &spec).into_iter().chain(of_containers) {
+        if !spec.required_capabilities.contains(&capability) {
+            spec.required_capabilities.push(capability);
+        }
+    }
+    for (container, (features, docker)) in wire.containers.into_iter().zip(parsed) {
         spec.containers.push(self::container(container, docker, features)?);
     }
     features::start_log_router_first(&mut spec);
@@ -110,7 +113,6 @@ fn required_capabilities(wire: &wire::Task, spec: &TaskSpec) -> Vec<RequiredCapa
         .chain(volumes::unknown(wire, spec))
         .chain(wire.attachments.iter().filter_map(attachment_capability))
         .chain(wire.associations.iter().map(|device| features::device_capability(device, wire)))
-        .chain(wire.containers.iter().flat_map(features::unknown))
         .collect()
 }
 

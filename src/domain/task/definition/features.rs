@@ -48,7 +48,7 @@ pub fn of(
         }),
         gpus: gpus.map(|device| device.name.clone()).collect(),
         gpu_share: gpu_share(container).map(|share| share.map_err(str::to_owned)),
-        credential_spec: credential_spec(container),
+        credential_spec: credential_spec(container, &docker.host_config),
     }
 }
 
@@ -74,14 +74,16 @@ fn gpu_share(container: &wire::Container) -> Option<Result<GpuShare, &'static st
     })
 }
 
-/// The capabilities that the container requires beyond its [`ContainerFeatures`].
-pub fn unknown(container: &wire::Container) -> impl Iterator<Item = RequiredCapability> {
+pub fn required_capabilities(
+    container: &wire::Container,
+    features: &ContainerFeatures,
+) -> impl Iterator<Item = RequiredCapability> {
     let login = &container.registry_authentication;
     let single = [
-        credential_spec(container).map(|_| RequiredCapability::CredentialSpecs),
-        gpu_share(container).and_then(Result::ok).map(|_| RequiredCapability::Mps),
+        features.credential_spec.as_ref().map(|_| RequiredCapability::CredentialSpecs),
+        features.valid_gpu_share().map(|_| RequiredCapability::Mps),
         non_empty(&login.r#type)
-            .filter(|_| registry(login).is_none())
+            .filter(|_| features.registry.is_none())
             .map(RequiredCapability::RegistryLogin),
         non_empty(&container.logs_auth_strategy)
             .filter(|kind| kind != "ExecutionRole")
@@ -96,8 +98,7 @@ pub fn unknown(container: &wire::Container) -> impl Iterator<Item = RequiredCapa
         .chain(agents.map(|agent| RequiredCapability::ManagedAgent(agent.name.clone())))
 }
 
-fn credential_spec(container: &wire::Container) -> Option<String> {
-    let host_config = DockerObject::parse(&container.docker_config.host_config).unwrap_or_default();
+fn credential_spec(container: &wire::Container, host_config: &DockerObject) -> Option<String> {
     let options = host_config.get("SecurityOpt").and_then(Value::as_array).into_iter().flatten();
     let spec = container
         .credential_specs

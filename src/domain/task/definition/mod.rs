@@ -69,7 +69,7 @@ impl Eni {
 
 impl EbsVolume {
     pub fn parse(json: Value) -> Result<Self, String> {
-        volumes::announced(&read(json)?)
+        volumes::ebs_attachment(&read(json)?)
     }
 }
 

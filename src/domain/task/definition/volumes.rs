@@ -59,7 +59,7 @@ fn docker_name(volume: &str, task: &TaskSpec) -> String {
 }
 
 /// Parses a volume attachment that arrives before its task.
-pub fn announced(attachment: &wire::Attachment) -> Result<EbsVolume, String> {
+pub fn ebs_attachment(attachment: &wire::Attachment) -> Result<EbsVolume, String> {
     const REQUIRED: [&str; 5] =
         ["volumeId", "volumeName", "volumeSizeGib", "deviceName", "sourceVolumeHostPath"];
     let kind = &attachment.attachment_type;

@@ -146,7 +146,7 @@ impl Task {
             container.scratch.is_image_checked |= step == Step::Create;
         }
         match (step, outcome) {
-            (_, Outcome::ResolvedAhead { digest }) => {
+            (_, Outcome::ResolvedWithFallback { digest }) => {
                 container.digest_to_pull = Some(digest);
                 container.status = container.status.max(Status::Resolved);
                 self.add_step_event(index, EventKind::Detail, "has resolved its image");

@@ -71,7 +71,7 @@ pub enum Outcome {
         needs_pull: bool,
     },
     /// Like `Resolved`, but a different image is cached under that name, and runs if the pull fails.
-    ResolvedAhead {
+    ResolvedWithFallback {
         digest: String,
     },
     Pulled,

@@ -69,7 +69,7 @@ fn a_digest_that_may_not_be_pulled_is_reported_only_once_it_is() {
     let refused = Outcome::Failed(Failure::new(FailureKind::Pull, "no layers"));
     for (pull, expected) in [(Outcome::Pulled, Some("sha256:new")), (refused, None)] {
         let mut harness = Harness::new(json!([{"name": "app", "essential": true}]));
-        let resolved = Outcome::ResolvedAhead { digest: "sha256:new".into() };
+        let resolved = Outcome::ResolvedWithFallback { digest: "sha256:new".into() };
         harness.script.extend([("Resolve app", resolved), ("Pull app", pull)]);
         assert_eq!(harness.run().report_lines(), ["RUNNING app=RUNNING"]);
         assert_eq!(harness.reports[0].containers[0].image_digest.as_deref(), expected);

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use aws_sdk_ecs::error::ProvideErrorMetadata;
 use aws_sdk_ecs::types::{Failure, ProtectedTask};
 use jiff::Timestamp;
 
@@ -25,14 +24,7 @@ pub enum Protection {
 impl Ecs {
     pub async fn tags_of(&self, arn: &str) -> Result<BTreeMap<String, String>, AwsError> {
         let call = self.client.list_tags_for_resource().resource_arn(arn);
-        let reply = match call.send().await {
-            // Many roles lack this permission. Bypass `checked`, or each such request would invalidate the
-            // instance's credentials.
-            Err(error) if error.code() == Some("AccessDeniedException") => {
-                return Err(AwsError::of("ECS", error));
-            }
-            result => self.checked(result).await?,
-        };
+        let reply = self.checked_optional(call.send().await).await?;
         let tags = reply.tags.into_iter().flatten();
         Ok(tags.filter_map(|tag| Some((tag.key?, tag.value.unwrap_or_default()))).collect())
     }

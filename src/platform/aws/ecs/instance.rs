@@ -12,7 +12,7 @@ pub struct Instance {
     pub arn: String,
     pub status: Option<String>,
     pub attributes: Attributes,
-    /// When the request was sent. The description is no older than that.
+    /// Orders descriptions: when the request was sent or, for a status change, when it was answered.
     pub asked_at: Timestamp,
 }
 
@@ -54,7 +54,7 @@ impl Ecs {
         let (call, asked_at) = (self.client.describe_container_instances(), Timestamp::now());
         let call =
             call.cluster(identity.cluster.as_str()).container_instances(&identity.instance_arn);
-        let reply = self.checked(call.send().await).await?;
+        let reply = self.checked_optional(call.send().await).await?;
         Instance::first_of(reply.container_instances(), reply.failures(), asked_at)
     }
 
@@ -75,7 +75,7 @@ impl Ecs {
         let call =
             call.cluster(identity.cluster.as_str()).container_instances(&identity.instance_arn);
         let reply = self.checked(call.send().await).await?;
-        // This replaces every answer to a request that was sent while ECS was still making the change.
+        // Dated at the reply, so that it supersedes any description requested while the change was in flight.
         Instance::first_of(reply.container_instances(), reply.failures(), Timestamp::now())
     }
 }

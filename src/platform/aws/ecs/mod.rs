@@ -74,6 +74,19 @@ impl Ecs {
     {
         self.aws.checked("ECS", &Signer::Instance, result).await
     }
+
+    /// For a call that many roles may not make. A denial does not invalidate the instance's credentials.
+    async fn checked_optional<T, E>(&self, result: Result<T, SdkError<E>>) -> Result<T, AwsError>
+    where
+        E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
+    {
+        match result {
+            Err(error) if error.code() == Some("AccessDeniedException") => {
+                Err(AwsError::of("ECS", error))
+            }
+            result => self.checked(result).await,
+        }
+    }
 }
 
 /// For the fields that upstream sends and the public API model, and so the SDK, lacks.

@@ -16,7 +16,7 @@ const MAX_REASON_BYTES: usize = 1024;
 const MAX_ID_BYTES: usize = 255;
 
 impl Ecs {
-    /// A lost STOPPED is never made up for, and ECS would count the task forever. So if ECS rejects it as
+    /// If a STOPPED report is dropped, ECS counts the task as running forever. So if ECS rejects it as
     /// invalid, it is sent once more with only the exit codes.
     pub async fn submit(&self, cluster: &Cluster, report: &Report) -> Result<(), AwsError> {
         match self.submit_once(cluster, report).await {

@@ -101,7 +101,7 @@ impl BridgeGuard {
         for &port in new {
             unless(Errno::NODEV, self.host.stop_learning(port).await)?;
         }
-        // Until now a new port could take over even a static entry.
+        // While learning was on, a new port could move even a static FDB entry, so check every entry again.
         let pinned = self.host.pinned_macs().await?;
         for (&mac, &port) in &layout.ports_by_mac {
             if !pinned.contains(&(mac, port)) {

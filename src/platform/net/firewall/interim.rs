@@ -11,7 +11,7 @@ use crate::domain::config::{TASK_ADDRESS, TASK_PORT};
 use crate::platform::net::host_routes::Ipv4Routes;
 use crate::platform::net::{Netlink, Target};
 
-/// The host has this address only while the redirect is in place.
+/// The host has this address from [`add_redirect`] until [`remove_all`].
 pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 170, 254);
 /// The host's own requests need some route. This one is wider than the one that `ecs-init` deletes.
 const ROUTE: Ipv4Net = Ipv4Net::new_assert(TASK_ADDRESS, 31);
@@ -46,8 +46,8 @@ pub async fn remove_redirect() -> Result<(), FirewallError> {
 }
 
 pub async fn has_redirect() -> Result<bool, FirewallError> {
-    let listing = Family::V4.tool("-save").args(["-t", "nat"]).run().await?;
-    Ok(rules().iter().any(|(_, rule)| listing.contains(rule)))
+    let listing = Family::V4.listing(rules()).await?;
+    Ok(rules().iter().any(|(table, rule)| *table == "nat" && listing.contains(rule)))
 }
 
 pub async fn remove_all() -> Result<(), FirewallError> {
@@ -61,7 +61,7 @@ pub async fn remove_all() -> Result<(), FirewallError> {
 
 /// `applies` gets a rule's table, and whether the host has the rule.
 async fn change(action: &str, applies: impl Fn(&str, bool) -> bool) -> Result<(), FirewallError> {
-    let (listing, mut script) = (Family::V4.tool("-save").run().await?, String::new());
+    let (listing, mut script) = (Family::V4.listing(rules()).await?, String::new());
     for table in ["filter", "nat"] {
         let chosen = (rules().into_iter())
             .filter(|(its, rule)| *its == table && applies(table, listing.contains(rule)));

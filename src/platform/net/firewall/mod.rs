@@ -55,7 +55,11 @@ impl Family {
         ))
     }
 
-    async fn listing(self) -> Result<String, CommandError> {
+    /// The output of `iptables-save`. It may lack rules other than those `of_interest`, which are by table.
+    async fn listing(
+        self,
+        of_interest: impl IntoIterator<Item = (&'static str, String)>,
+    ) -> Result<String, CommandError> {
         let listing = self.tool("-save").run().await?;
         // A table with a rule that only `nft` can express is left out, and not as an error.
         if !listing.lines().any(|line| line.starts_with("# Table") && line.contains("incompatible"))
@@ -63,7 +67,7 @@ impl Family {
             return Ok(listing);
         }
         let (mut listing, mut section) = (String::new(), "");
-        for (table, rule) in rules::all(self, bridge_guard::custom_bridge().as_deref()) {
+        for (table, rule) in of_interest {
             if std::mem::replace(&mut section, table) != table {
                 listing += &format!("COMMIT\n*{table}\n");
             }
@@ -79,7 +83,8 @@ impl Family {
         if !self.is_supported() {
             return Ok(rules::Changes::default());
         }
-        let mut listing = self.listing().await?;
+        let ours = rules::all(self, bridge_guard::custom_bridge().as_deref());
+        let mut listing = self.listing(ours).await?;
         // Containers that outlive the agent must not gain the instance's role, so that block is not removed.
         if config.is_none() && bridge_guard::has_containers() {
             listing = listing.replace(&format!("-A {}", rules::imds_block_rule(self)), "");
@@ -103,7 +108,7 @@ pub async fn ensure(config: Firewall, check_rules: bool) -> Result<usize, Firewa
         true => family.reconcile(Some(config)).await,
         false => Ok(0),
     };
-    // It is only a second copy, and the bridge guard reports a kernel without nftables.
+    // Not fatal: iptables has the same rules, and the bridge guard reports a kernel without nftables.
     if check_rules && let Err(error) = loopback::set(config.protect_loopback).await {
         tracing::debug!("Cannot set the nftables table `ip {TABLE}`: {error}");
     }
@@ -112,10 +117,10 @@ pub async fn ensure(config: Firewall, check_rules: bool) -> Result<usize, Firewa
     if lacks_task_route().await? {
         host_routes::add_loopback_route(TASK_ADDRESS).await?;
     }
-    // Last, because a host without ip6tables must still get the rest.
+    // Neither of these may keep the other from being applied.
+    let ignored = ignore_router_advertisements(DOCKER_BRIDGE);
     missing += reconcile(Family::V6).await?;
-    ignore_router_advertisements(DOCKER_BRIDGE)?;
-    Ok(missing)
+    ignored.map(|()| missing)
 }
 
 /// A task must not be able to pose as the host's IPv6 router. Without IPv6 there is no such setting.

@@ -186,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn the_exception_stays_above_a_shield_that_is_put_back() {
+    fn the_accept_rule_stays_above_a_restored_drop_rule() {
         let listing = format!("*mangle\n-A {DROP}\nCOMMIT\n*filter\n-A {ACCEPT}\nCOMMIT\n");
         assert_eq!(
             changes(Family::V6, ALL, None, &listing).script,

@@ -136,7 +136,7 @@ impl SelfHealer {
         Inputs {
             fault: faults.find(|&fault| health.has(fault)).map(Condition::name),
             is_detection_complete: uptime >= DETECTION_TIME,
-            // An event may still be scheduled.
+            // Until IMDS has answered, maintenance may be scheduled, so the host does not count as healthy.
             is_healthy: health.is_healthy() && known.is_some(),
             maintenance: known.flatten(),
             has_live_tasks: needs_tasks && self.registry.has_live_tasks(),

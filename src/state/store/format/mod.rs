@@ -3,6 +3,8 @@
 //! These records are separate from the domain types on purpose: a field added there does not compile until it
 //! is added here, and no rename there can change what is on disk. Once released, a field here is never
 //! renamed or removed, and a new one needs a default.
+//!
+//! The exceptions are `Status`, `StopCode`, `HeldSignal` and `MemoryLimit`, whose own names are stored.
 
 mod observation;
 

@@ -11,6 +11,7 @@ fn mounts_wait_only_for_the_network_and_an_early_failure_is_not_final() {
     let host = stand_in::start(Host::builder());
     both_are_mounted_while_an_init_container_runs(&host);
     an_init_container_may_create_the_root_directory(&host);
+    an_init_container_may_replace_the_root_directory(&host);
     a_mount_is_undone_if_its_container_never_starts(&host);
 }
 
@@ -63,6 +64,19 @@ fn an_init_container_may_create_the_root_directory(host: &Host) {
     host.end_container(&task, "init", 0);
     host.ecs.await_running(&task);
     assert_eq!(host.exec(&task, "app", "ls /files"), "page");
+}
+
+fn an_init_container_may_replace_the_root_directory(host: &Host) {
+    let files = FileSystem::new(host);
+    host.sh(&format!("mkdir {}/site", files.directory));
+    let replace = "rmdir /all/site; mkdir /all/site; touch /all/site/new";
+    let task = Task::new("replaced")
+        .volume(volume("all", &files, "/"))
+        .volume(volume("site", &files, "/site"))
+        .container(Container::new("init", replace).optional().mount("all", "/all"))
+        .container(Container::idle("app").mount("site", "/site").after("init", "SUCCESS"));
+    host.ecs.run(&task);
+    assert_eq!(host.exec(&task, "app", "ls /site"), "new");
 }
 
 fn a_mount_is_undone_if_its_container_never_starts(host: &Host) {
