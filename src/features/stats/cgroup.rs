@@ -2,7 +2,7 @@
 
 #![expect(clippy::disallowed_methods, reason = "cgroups are read only on the blocking pool")]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -46,6 +46,8 @@ pub struct Cgroup {
     is_task: bool,
     /// Opening a file costs more than reading it.
     open_files: RefCell<Vec<(Box<str>, OwnedFd)>>,
+    /// The kernel has no CFQ scheduler, so looking for its files again would be wasted.
+    lacks_scheduler_files: Cell<bool>,
 }
 
 /// The fields that only the `/stats` endpoints return.
@@ -92,13 +94,7 @@ impl Hierarchy {
                 let path = parent.join(&name);
                 // Do not descend into a container's cgroup: the container controls what is in it.
                 match name.to_str().and_then(docker_id) {
-                    Some(id) => {
-                        let (hierarchy, open_files) = (self.clone(), RefCell::default());
-                        found.insert(
-                            id.to_owned(),
-                            Cgroup { hierarchy, path, is_task: false, open_files },
-                        );
-                    }
+                    Some(id) => _ = found.insert(id.to_owned(), Cgroup::new(self, path, false)),
                     None if path.iter().count() < MAX_DEPTH => unvisited.push(path),
                     None => {}
                 }
@@ -119,6 +115,11 @@ fn docker_id(name: &str) -> Option<&str> {
 }
 
 impl Cgroup {
+    fn new(hierarchy: &Hierarchy, path: PathBuf, is_task: bool) -> Self {
+        let (open_files, lacks_scheduler_files) = Default::default();
+        Self { hierarchy: hierarchy.clone(), path, is_task, open_files, lacks_scheduler_files }
+    }
+
     /// Changes with each start of the container. Fails while it is not running.
     pub fn run_id(&self) -> io::Result<u64> {
         Ok(self.directory("memory").metadata()?.ino())
@@ -132,9 +133,8 @@ impl Cgroup {
     /// The cgroup of the container's task, if the task has one.
     pub fn task_cgroup(&self, task_id: &str) -> Option<Self> {
         let path = self.path.parent()?.to_owned();
-        let (hierarchy, open_files) = (self.hierarchy.clone(), RefCell::default());
         let is_tasks = path.file_name()?.to_str()?.contains(task_id);
-        is_tasks.then_some(Self { hierarchy, path, is_task: true, open_files })
+        is_tasks.then(|| Self::new(&self.hierarchy, path, true))
     }
 
     /// Only cgroup v2 tracks pressure. Beside v1, systemd may have mounted it as `unified`.
@@ -276,18 +276,27 @@ impl Cgroup {
 
     /// The I/O scheduler's counters if it has any, or else those of the throttling policy.
     fn blkio(&self, name: &str) -> Vec<DeviceCount> {
-        let table = |file: String| {
-            let count = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-                [device, op, value] => DeviceCount::of(device, op, value),
-                _ => None,
-            };
-            let counts: Vec<_> = self.file(&file).ok()?.lines().filter_map(count).collect();
-            (!counts.is_empty()).then_some(counts)
+        let count = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+            [device, op, value] => DeviceCount::of(device, op, value),
+            _ => None,
         };
-        table(format!("blkio.{name}_recursive"))
-            .or_else(|| self.is_task.then(|| table(format!("blkio.throttle.{name}_recursive")))?)
-            .or_else(|| table(format!("blkio.throttle.{name}")))
-            .unwrap_or_default()
+        let table =
+            |file: String| Some(Vec::from_iter(self.file(&file).ok()?.lines().filter_map(count)));
+        let scheduled = (!self.lacks_scheduler_files.get())
+            .then(|| table(format!("blkio.{name}_recursive")))
+            .flatten();
+        let lacks_file = scheduled.is_none();
+        let has_counts = |counts: &Vec<_>| !counts.is_empty();
+        let counts = (scheduled.filter(has_counts))
+            .or_else(|| {
+                self.is_task
+                    .then(|| table(format!("blkio.throttle.{name}_recursive")))?
+                    .filter(has_counts)
+            })
+            .or_else(|| table(format!("blkio.throttle.{name}")));
+        // If no file can be read, the cgroup may not be complete yet.
+        self.lacks_scheduler_files.set(lacks_file && counts.is_some());
+        counts.unwrap_or_default()
     }
 
     /// `None` also for `max`.

@@ -37,26 +37,28 @@ pub async fn run(
         return Outcome::Interrupted;
     }
     let spec = &task.spec.containers[index];
+    // Boxed, so that each step in progress takes the memory that it needs, and not that of the largest.
     let attempt = match step {
         Step::Resolve if spec.kind != ContainerKind::Normal => {
             let digest = context.features.image_digest(spec);
             Ok(Some(Outcome::Resolved { digest, needs_pull: false }))
         }
-        Step::Resolve => {
-            images::resolve(context, task, index, report).await.map(Some).map_err(Outcome::Failed)
-        }
-        Step::Pull => images::pull(context, task, index, report)
+        Step::Resolve => Box::pin(images::resolve(context, task, index, report))
+            .await
+            .map(Some)
+            .map_err(Outcome::Failed),
+        Step::Pull => Box::pin(images::pull(context, task, index, report))
             .await
             .map(|()| Some(Outcome::Pulled))
             .map_err(Outcome::Failed),
-        Step::Create => launch::create(context, task, index).await,
-        Step::Start => launch::start(context, task, index).await,
+        Step::Create => Box::pin(launch::create(context, task, index)).await,
+        Step::Start => Box::pin(launch::start(context, task, index)).await,
         Step::Provision => match context.features.set_up_network(task, index).await {
             Ok(address) => Ok(Some(Outcome::Provisioned(address))),
             Err(error) => Err(hook_failure(FailureKind::Network, &error)),
         },
         Step::Stop => {
-            stop(context, task, index, mailbox).await;
+            Box::pin(stop(context, task, index, mailbox)).await;
             Ok(observe(context, task, index, step).await)
         }
         Step::Inspect => Ok(observe(context, task, index, step).await),

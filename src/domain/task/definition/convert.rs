@@ -27,6 +27,7 @@ pub fn task(wire: wire::Task) -> Result<TaskSpec, DefinitionError> {
             spec.required_capabilities.push(capability);
         }
     }
+    spec.containers.reserve_exact(parsed.len());
     for (container, (features, docker)) in wire.containers.into_iter().zip(parsed) {
         spec.containers.push(self::container(container, docker, features)?);
     }
