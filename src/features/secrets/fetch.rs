@@ -161,11 +161,9 @@ impl SecretFetcher {
     async fn managed(&self, task: &TaskArn, secrets: &[&SecretRef]) -> Result<Values, SecretError> {
         let unusable =
             |secret: &SecretRef, fault| SecretError::Unusable(secret.value_from.clone(), fault);
-        let parse = |secret: &SecretRef| {
-            Reference::parse(&secret.value_from).map_err(|fault| unusable(secret, fault))
-        };
         let first = secrets[0];
-        let version = &parse(first)?.version;
+        let version =
+            &Reference::parse(&first.value_from).map_err(|it| unusable(first, it))?.version;
         let call = |signer| async move {
             self.aws_client.aws.secret(&signer, &first.region, version).await
         };
@@ -180,7 +178,8 @@ impl SecretFetcher {
         }
         let mut values = Values::new();
         for secret in secrets {
-            let value = managed::pick(whole.as_ref(), parse(secret)?.key.as_deref());
+            let value = Reference::parse(&secret.value_from)
+                .and_then(|it| managed::pick(whole.as_ref(), it.key.as_deref()));
             values.insert(source(secret), value.map_err(|fault| unusable(secret, fault))?);
         }
         Ok(values)

@@ -36,7 +36,7 @@ struct Options {
     /// Keep the last section's hosts up, as it left them, until this program is ended
     #[arg(long)]
     keep: bool,
-    /// Runs of each measurement [default: 9; 3 for burst, requests, boot and cold; 1 for cpu]
+    /// Runs of each measurement [default: 9; 3 for burst, requests and boot; 1 for cpu]
     #[arg(long)]
     repeats: Option<NonZeroUsize>,
     /// Tasks in burst and cpu. Growth runs a tenth of this, this, and ten times this

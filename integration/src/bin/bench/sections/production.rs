@@ -44,7 +44,7 @@ fn image_of(container: &str) -> String {
 pub fn run(options: &Options, image: Image, report: &mut Report) -> BenchHost {
     let bench = BenchHost::start(BenchHost::default_builder(options).setting(QUICK_CLEANUP));
     let production = Production::set_up(&bench, image);
-    let repeats = options.repeats_or(if image == Image::Cached { 9 } else { 3 });
+    let repeats = options.repeats_or(9);
 
     // The first task is slower, as nothing is cached. It is only the template for the baseline.
     let (first, _) = production.start_task();

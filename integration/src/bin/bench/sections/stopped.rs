@@ -29,13 +29,16 @@ pub fn run(options: &Options, report: &mut Report) -> BenchHost {
             );
         }
     }
-    let memory = |figure: String| {
+    let memory = |report: &mut Report, figure: String| {
         bench.settle();
         let agent = bench.agent();
         let samples = watch(Duration::from_secs(2), || agent.resident_mib());
-        Row::new(figure, Samples::new(Unit::Mib, samples)).target(Target::AtMost(30.0))
+        let anonymous = Samples::new(Unit::Mib, [agent.anonymous_mib()]);
+        report
+            .add(Row::new(&figure, Samples::new(Unit::Mib, samples)).target(Target::AtMost(30.0)));
+        report.add(Row::new(format!("{figure}, anonymous only"), anonymous));
     };
-    report.add(memory(format!("Resident memory, {count} stopped tasks")));
+    memory(report, format!("Resident memory, {count} stopped tasks"));
 
     bench.stand_in().set_lifetime(None);
     let live = bench.tasks(1);
@@ -58,7 +61,7 @@ pub fn run(options: &Options, report: &mut Report) -> BenchHost {
         is_done.store(true, Ordering::Relaxed);
         client.join().expect("request credentials")
     });
-    report.add(memory("... after a restart".into()));
+    memory(report, "... after a restart".into());
     let failures = answers.iter().filter(|(is_ok, _)| !is_ok).count();
     let row = Row::new(
         "... failed credentials requests over it",
