@@ -7,7 +7,7 @@ use super::{Container, Definition, Status, Task, TaskArn, TaskSpec};
 /// The labels that task metadata still shows for a stopped task.
 const ECS_LABELS: &str = "com.amazonaws.ecs.";
 
-/// A stopped task as one string of bytes, which takes a fifth of the memory. Unpacking takes microseconds.
+/// A stopped task serialized with postcard, which takes about a quarter of the memory.
 ///
 /// The bytes never leave the process, so their format may change freely. postcard is not self-describing,
 /// so no type inside `Task` may use `skip_serializing_if`, `flatten`, `untagged` or `serde_json::Value`.

@@ -315,7 +315,7 @@ impl TaskSpec {
     }
 
     /// Whether the container waits for any container but a pause container.
-    pub fn has_own_dependencies(&self, index: usize) -> bool {
+    pub fn depends_on_user_container(&self, index: usize) -> bool {
         let targets = self.containers[index].dependencies.iter();
         let mut targets = targets.filter_map(|on| self.index_of(&on.container));
         targets.any(|target| !self.containers[target].kind.is_internal())
@@ -332,6 +332,11 @@ impl TaskSpec {
     /// The pause container of an awsvpc task.
     pub fn network_pause(&self) -> Option<usize> {
         (0..self.containers.len()).find(|&index| self.holds_a_network(index))
+    }
+
+    /// The pause container that gets the task's ENI. `None` unless the task is awsvpc.
+    pub fn eni_pause(&self) -> Option<usize> {
+        self.network_pause().filter(|_| self.eni.is_some())
     }
 
     /// ECS puts the task's mode in each container's host configuration.

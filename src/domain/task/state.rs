@@ -158,8 +158,8 @@ impl Task {
     }
 
     /// False only for an awsvpc task whose ENI is not set up.
-    pub fn has_its_network(&self) -> bool {
-        let pause = self.spec.network_pause().filter(|_| self.spec.eni.is_some());
+    pub fn is_network_ready(&self) -> bool {
+        let pause = self.spec.eni_pause();
         pause
             .map(|index| &self.containers[index])
             .is_none_or(|it| it.is_provisioned && it.status < Status::Stopped)

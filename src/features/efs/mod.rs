@@ -129,7 +129,9 @@ impl Efs {
         volume: &EfsVolume,
     ) -> Result<(), FeatureError> {
         let mut last_error = self.locks.hold(mount_point(volume)).await;
-        if let Some(error) = last_error.clone().filter(|_| !task.spec.has_own_dependencies(index)) {
+        if let Some(error) =
+            last_error.clone().filter(|_| !task.spec.depends_on_user_container(index))
+        {
             return Err(error.into());
         }
         let result = self.run_helper(task, volume).await;
@@ -153,7 +155,7 @@ impl Efs {
         }
         check(task, volume, true)?;
         let mut options = helper_options(task, volume);
-        if let Some(pause) = task.spec.network_pause().filter(|_| task.spec.eni.is_some()) {
+        if let Some(pause) = task.spec.eni_pause() {
             let sandbox = self.docker.sandbox(task.containers[pause].docker_ref()).await?;
             options.push(format!(
                 "netns=/proc/{}/ns/net",
@@ -190,12 +192,13 @@ impl Efs {
     }
 }
 
-/// An earlier container could replace the volume's root directory through another volume of the same file system.
+/// Whether the volume may be mounted before the container's `dependsOn` is met. Not if an earlier container could
+/// replace its root directory, through another volume of the same file system.
 fn may_mount_early(spec: &TaskSpec, index: usize, volume: &EfsVolume) -> bool {
-    let is_reachable = |(_, other): &(&str, &EfsVolume)| {
+    let shares_file_system = |(_, other): &(&str, &EfsVolume)| {
         other.file_system == volume.file_system && other.docker_name != volume.docker_name
     };
-    !spec.has_own_dependencies(index) || !efs(&spec.volumes).iter().any(is_reachable)
+    !spec.depends_on_user_container(index) || !efs(&spec.volumes).iter().any(shares_file_system)
 }
 
 fn mount_type(service: FileService) -> &'static str {

@@ -12,7 +12,7 @@ use super::files::ROOT_ONLY;
 use super::run_files::{CHECK_INTERVAL, make_run_directory};
 use crate::platform::timer::next_tick;
 
-/// It replaces any that an earlier process left, and is recreated if it is deleted.
+/// A listener that replaces the socket that an earlier process left, and is recreated if it is deleted.
 pub struct RunSocket {
     path: PathBuf,
     mode: u32,

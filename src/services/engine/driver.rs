@@ -91,6 +91,7 @@ impl Driver {
         definition: Option<String>,
         mailbox: Mailbox,
     ) -> Self {
+        // A task that is loaded or unpacked has lost this flag. Cleanup runs the stop hooks again.
         if !task.is_live() {
             task.finish_stop_hooks();
         }

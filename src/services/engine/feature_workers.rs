@@ -29,7 +29,7 @@ impl FeatureWorkers {
     pub fn follow_start(&mut self, context: &Arc<Context>, task: &Task, may_start: bool) {
         if task.stopping {
             self.for_start.take().inspect(|work| work.abort());
-        } else if self.for_start.is_none() && may_start && task.has_its_network() {
+        } else if self.for_start.is_none() && may_start && task.is_network_ready() {
             self.for_start = Some(self.spawn(context, task, |context, task, _| async move {
                 context.features.while_task_starts(&task).await
             }));
